@@ -1,0 +1,80 @@
+"""Small index computations on runs and offsets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from returnn_bridge.core.types import Array, IntArray
+
+
+def offsets_of(lengths: IntArray | Sequence[int]) -> IntArray:
+    """``[0, l0, l0 + l1, ...]`` in 64 bits."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
+    return offsets
+
+
+def expand_runs(starts: IntArray, lengths: IntArray) -> IntArray:
+    """``arange(start, start + length)`` of every run, joined."""
+    offsets = offsets_of(lengths)
+    positions = np.repeat(starts - offsets[:-1], lengths)
+    # In slabs, so that a plan of many million rows needs no second array of its size.
+    for begin in range(0, len(positions), 1 << 20):
+        slab = positions[begin : begin + (1 << 20)]
+        slab += np.arange(begin, begin + len(slab))
+    return positions
+
+
+def even_bounds(total: int, size: int) -> IntArray:
+    """Offsets that cut ``total`` items into runs of ``size``, the last one shorter."""
+    return np.append(np.arange(0, total, size, dtype=np.int64), total)
+
+
+def group_by(keys: IntArray) -> Iterator[tuple[int, IntArray]]:
+    """Each distinct key, ascending, with the positions that hold it."""
+    order = np.argsort(keys, kind="stable")
+    ordered = keys[order]
+    edges = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(keys)]
+    for begin, end in zip(edges, edges[1:], strict=False):
+        if end > begin:
+            yield int(ordered[begin]), order[begin:end]
+
+
+def inverse(permutation: IntArray) -> IntArray:
+    result = np.empty(len(permutation), np.int64)
+    result[permutation] = np.arange(len(permutation))
+    return result
+
+
+def occurrence(values: IntArray) -> IntArray:
+    """For each position, how often its value came before."""
+    order = np.argsort(values, kind="stable")
+    ordered = values[order]
+    result = np.empty(len(values), np.int64)
+    result[order] = np.arange(len(values)) - np.searchsorted(ordered, ordered)
+    return result
+
+
+def object_array(values: Sequence[Any]) -> Array:
+    """A one-dimensional array of the objects themselves, whatever their shapes."""
+    return np.fromiter(values, object, len(values))
+
+
+def numbered_tags(prefix: str, numbers: IntArray) -> Array:
+    """``prefix + str(number)`` for each non-negative number, without a Python loop over them."""
+    numbers = np.asarray(numbers, np.int64)
+    width = len(str(int(numbers.max(initial=0))))
+    powers = 10 ** np.arange(width, dtype=np.int64)
+    digit_counts = np.maximum(np.searchsorted(powers, numbers, side="right"), 1)
+    # Shifted to the left edge, every number has its digits in the same columns.
+    rest = numbers * powers[width - digit_counts]
+    codes = np.empty((len(numbers), len(prefix) + width), np.uint32)
+    codes[:, : len(prefix)] = [ord(character) for character in prefix]
+    for column in reversed(range(width)):
+        quotient = rest // 10
+        codes[:, len(prefix) + column] = (rest - quotient * 10 + 48) * (column < digit_counts)
+        rest = quotient
+    return codes.view(f"U{len(prefix) + width}").reshape(len(numbers))

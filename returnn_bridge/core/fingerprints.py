@@ -1,0 +1,69 @@
+"""Short digests of settings, arrays and files."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from returnn_bridge.core.errors import DataError
+from returnn_bridge.core.types import PathLike
+
+_WHOLE_BYTES = 16 << 20
+_PROBES = 128
+_PROBE_BYTES = 32 << 10
+
+
+def digest(*parts: Any) -> str:
+    """A digest of numbers, strings, bytes, arrays, and lists and mappings of those."""
+    hasher = hashlib.sha256()
+    _feed(hasher, parts)
+    return hasher.hexdigest()[:16]
+
+
+def file_digest(path: PathLike) -> str:
+    """A digest of a file's size and content: all of it up to 16 MiB, evenly spread parts above."""
+    try:
+        with open(path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            if size <= _WHOLE_BYTES:
+                return digest(file.read())
+            probes = []
+            for probe in range(_PROBES):
+                file.seek(probe * (size - _PROBE_BYTES) // (_PROBES - 1))
+                probes.append(file.read(_PROBE_BYTES))
+            return digest(size, probes)
+    except OSError as error:
+        raise DataError(f"cannot be read: {error.strerror}", file=path) from error
+
+
+def function_name(function: object) -> str:
+    """A callable's name, the same in every process."""
+    function = getattr(function, "func", function)
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def _feed(hasher: Any, part: Any) -> None:
+    if isinstance(part, np.ndarray) and part.dtype.kind in "OT":
+        part = part.tolist()
+    if isinstance(part, np.ndarray):
+        hasher.update(f"array{part.dtype.str}{part.shape}".encode())
+        hasher.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8))
+    elif isinstance(part, bytes):
+        hasher.update(b"bytes%d:" % len(part))
+        hasher.update(part)
+    elif isinstance(part, Mapping):
+        _feed(hasher, sorted(part.items(), key=lambda item: str(item[0])))
+    elif isinstance(part, list | tuple):
+        hasher.update(b"list%d:" % len(part))
+        for item in part:
+            _feed(hasher, item)
+    elif isinstance(part, np.generic):
+        _feed(hasher, part.item())
+    elif part is None or isinstance(part, str | int | float):
+        hasher.update(f"{part!r},".encode(errors="backslashreplace"))
+    else:  # a repr may hold an address, which differs from run to run
+        hasher.update(function_name(part).encode())

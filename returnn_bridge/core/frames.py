@@ -1,0 +1,156 @@
+"""Stores of frames: long arrays, in memory or on disk, from which runs are copied."""
+
+from __future__ import annotations
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from returnn_bridge.core.arrays import expand_runs, group_by, offsets_of
+from returnn_bridge.core.types import Array, IntArray
+
+# Below this many bytes a run, one array operation over all runs beats one copy each.
+SHORT_RUN_BYTES = 1024
+_WIDEST_MASK_TABLE = 1024
+
+
+class Frames(ABC):
+    """Frames of one dtype and shape, addressed by position.
+
+    A column points into a store and copies nothing until it is padded or loaded, so a file's
+    bytes go straight into the batch.
+    """
+
+    dtype: np.dtype[Any]
+    frame_shape: tuple[int, ...]
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def copy_runs(self, starts: IntArray, lengths: IntArray, out: Array, places: IntArray) -> None:
+        """Set ``out[place : place + length]`` to the frames from ``start``, for every run."""
+
+    @functools.cached_property
+    def frame_bytes(self) -> int:
+        return self.dtype.itemsize * math.prod(self.frame_shape)
+
+    def joined(self, starts: IntArray, lengths: IntArray) -> Array:
+        """The runs end to end, in a new array."""
+        offsets = offsets_of(lengths)
+        out = np.empty((offsets[-1], *self.frame_shape), self.dtype)
+        self.copy_runs(starts, lengths, out, offsets[:-1])
+        return out
+
+    def padded(self, starts: IntArray, lengths: IntArray, width: int, fill: Any) -> Array:
+        """A new ``[runs, width, ...]`` array with one run a row, followed by ``fill``."""
+        out = np.empty((len(starts), width, *self.frame_shape), self.dtype)
+        if width * self.frame_bytes <= 4 * SHORT_RUN_BYTES:
+            out.fill(fill)
+        else:
+            for row, length in enumerate(lengths.tolist()):
+                out[row, length:] = fill
+        flat = out.reshape(len(starts) * width, *self.frame_shape)
+        self.copy_runs(starts, lengths, flat, np.arange(len(starts)) * width)
+        return out
+
+
+class ArrayFrames(Frames):
+    """Frames along the first axis of an array."""
+
+    def __init__(self, values: Array):
+        self.values = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
+        self.dtype = self.values.dtype
+        self.frame_shape = values.shape[1:]
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def copy_runs(self, starts: IntArray, lengths: IntArray, out: Array, places: IntArray) -> None:
+        values = self.values
+        if self._are_short(lengths):
+            out[expand_runs(places, lengths)] = values.take(expand_runs(starts, lengths), axis=0)
+            return
+        for start, length, place in zip(
+            starts.tolist(), lengths.tolist(), places.tolist(), strict=True
+        ):
+            out[place : place + length] = values[start : start + length]
+
+    def joined(self, starts: IntArray, lengths: IntArray) -> Array:
+        if self._are_short(lengths):
+            return self.values.take(expand_runs(starts, lengths), axis=0)
+        return super().joined(starts, lengths)
+
+    def padded(self, starts: IntArray, lengths: IntArray, width: int, fill: Any) -> Array:
+        row_bytes = width * self.frame_bytes
+        windows = len(self.values) - width + 1
+        if not 0 < row_bytes <= 8 * SHORT_RUN_BYTES or windows <= 0 or not len(starts):
+            return super().padded(starts, lengths, width, fill)
+        # Each window of `width` frames is one opaque item, so indexing is one memcpy a row.
+        items: Array = np.ndarray(
+            (windows,), f"V{row_bytes}", self.values.view(np.uint8), 0, (self.frame_bytes,)
+        )
+        try:
+            picked = items[starts]
+        except IndexError:  # a window would reach past the last frame
+            return super().padded(starts, lengths, width, fill)
+        out = picked.view(self.dtype).reshape(len(starts), width, *self.frame_shape)
+        fill_tails(out, lengths, fill)
+        return out
+
+    def _are_short(self, lengths: IntArray) -> bool:
+        return len(lengths) > 8 and int(lengths.sum()) <= 64 * len(lengths)
+
+
+class ChainedFrames(Frames):
+    """Several stores end to end."""
+
+    def __init__(self, parts: Sequence[Frames]):
+        self.parts = tuple(parts)
+        self.offsets = offsets_of([len(part) for part in parts])
+        self.dtype = parts[0].dtype
+        self.frame_shape = parts[0].frame_shape
+
+    def __len__(self) -> int:
+        return int(self.offsets[-1])
+
+    def copy_runs(self, starts: IntArray, lengths: IntArray, out: Array, places: IntArray) -> None:
+        for part, own_starts, runs in self._by_part(starts):
+            part.copy_runs(own_starts, lengths[runs], out, places[runs])
+
+    def padded(self, starts: IntArray, lengths: IntArray, width: int, fill: Any) -> Array:
+        if width * self.frame_bytes > SHORT_RUN_BYTES:
+            return super().padded(starts, lengths, width, fill)
+        out = np.empty((len(starts), width, *self.frame_shape), self.dtype)
+        for part, own_starts, runs in self._by_part(starts):
+            out[runs] = part.padded(own_starts, lengths[runs], width, fill)
+        return out
+
+    def _by_part(self, starts: IntArray) -> list[tuple[Frames, IntArray, IntArray]]:
+        owners = np.searchsorted(self.offsets[1:-1], starts, side="right")
+        return [
+            (self.parts[owner], starts[runs] - self.offsets[owner], runs)
+            for owner, runs in group_by(owners)
+        ]
+
+
+def fill_tails(padded: Array, lengths: IntArray, fill: Any) -> None:
+    """Overwrite what follows each row's length in a ``[rows, width, ...]`` array."""
+    width = padded.shape[1]
+    if width > _WIDEST_MASK_TABLE:
+        for row, length in enumerate(lengths.tolist()):
+            padded[row, length:] = fill
+    elif padded.ndim == 2:
+        np.putmask(padded, _tail_masks(width).take(lengths, axis=0), padded.dtype.type(fill))
+    else:
+        padded[_tail_masks(width).take(lengths, axis=0)] = fill
+
+
+@functools.lru_cache(maxsize=128)
+def _tail_masks(width: int) -> Array:
+    """Row ``n`` is true from column ``n`` on."""
+    return np.arange(width) >= np.arange(width + 1)[:, None]

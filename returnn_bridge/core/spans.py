@@ -1,0 +1,141 @@
+"""Rows made of parts of sequences: chunks, windows, packed documents, clips."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from returnn_bridge.core import seeds as hashing
+from returnn_bridge.core.arrays import expand_runs, offsets_of
+from returnn_bridge.core.columns import Column, column_of
+from returnn_bridge.core.derived import PlanSource
+from returnn_bridge.core.errors import DataError, sequence
+from returnn_bridge.core.fields import Field
+from returnn_bridge.core.fingerprints import digest
+from returnn_bridge.core.plan import Plan
+from returnn_bridge.core.ragged import Ragged
+from returnn_bridge.core.rows import Rows
+from returnn_bridge.core.source import Source
+from returnn_bridge.core.types import Array, IntArray
+
+
+@dataclass(frozen=True, eq=False)
+class Spans:
+    """Span ``s`` is frames ``start[s]`` to ``stop[s]`` of sequence ``index[s]``.
+
+    ``ranges`` holds ``(start, stop)`` for each key that is cut. Row ``i`` joins spans
+    ``offsets[i]`` to ``offsets[i + 1]`` (at least one) in time; without offsets, each span is a
+    row. The tag and the other keys come whole from a row's first span.
+    """
+
+    index: IntArray
+    ranges: Mapping[str, tuple[IntArray, IntArray]]
+    offsets: IntArray | None = None
+
+
+class SpanSource(Source):
+    """The rows that ``spans`` describe over ``inner``."""
+
+    def __init__(self, inner: Source, spans: Spans):
+        self.inner = inner
+        self.spans = spans
+
+    @property
+    def children(self) -> Sequence[Source]:
+        return (self.inner,)
+
+    def __len__(self) -> int:
+        offsets = self.spans.offsets
+        return len(self.spans.index) if offsets is None else len(offsets) - 1
+
+    def spans_of(self, index: IntArray) -> tuple[IntArray, IntArray | None]:
+        """The spans of these rows, and each row's offset among them."""
+        offsets = self.spans.offsets
+        if offsets is None:
+            return index, None
+        counts = offsets[index + 1] - offsets[index]
+        return expand_runs(offsets[index], counts), offsets_of(counts)
+
+    def read(
+        self, index: IntArray, keys: Sequence[str] | None = None, seeds: IntArray | None = None
+    ) -> Rows:
+        spans, offsets = self.spans_of(index)
+        # A sequence is read once however many spans it has here, and all see the same draws.
+        wanted, of_span = np.unique(self.spans.index[spans], return_inverse=True)
+        whole = self.inner.read(wanted, keys)
+        of_row = of_span if offsets is None else of_span[offsets[:-1]]
+        columns: dict[str, Column] = {}
+        for key, column in whole.columns.items():
+            if key in self.spans.ranges:
+                start, stop = (edge[spans] for edge in self.spans.ranges[key])
+                columns[key] = _cut(column[of_span], start, stop, offsets, whole.tags[of_span])
+            else:
+                columns[key] = column[of_row]
+        return Rows(whole.tags[of_row], columns)
+
+    @property
+    def fields(self) -> Mapping[str, Field]:
+        return {
+            key: replace(spec, shape=(None, *spec.shape[1:])) if key in self.spans.ranges else spec
+            for key, spec in self.inner.fields.items()
+        }
+
+    def lengths(self, key: str) -> IntArray | None:
+        if key not in self.spans.ranges:
+            lengths = self.inner.lengths(key)
+            return None if lengths is None else lengths[self.spans.index[self._first_spans()]]
+        start, stop = self.spans.ranges[key]
+        if self.spans.offsets is None:
+            return stop - start
+        return np.diff(offsets_of(stop - start)[self.spans.offsets])
+
+    def tags(self, index: IntArray | None = None) -> Array:
+        return self.inner.tags(self.spans.index[self._first_spans(index)])
+
+    def row_ids(self, index: IntArray) -> IntArray:
+        first = self._first_spans(index)
+        ids = self.inner.row_ids(self.spans.index[first])
+        for start, _ in self.spans.ranges.values():
+            ids = hashing.combine(ids, start[first])
+        return ids
+
+    def blocks(self) -> IntArray | None:
+        stored = self.inner.blocks()
+        if stored is None:
+            return None
+        owners = self.spans.index[self._first_spans()]
+        return None if np.any(np.diff(owners) < 0) else np.unique(np.searchsorted(owners, stored))
+
+    def fingerprint(self) -> str:
+        spans = self.spans
+        return digest(self.inner.fingerprint(), spans.index, spans.ranges, spans.offsets)
+
+    def describe(self) -> str:
+        return f"spans of {self.inner.describe()}"
+
+    def _first_spans(self, index: IntArray | None = None) -> IntArray:
+        index = np.arange(len(self)) if index is None else index
+        return index if self.spans.offsets is None else self.spans.offsets[index]
+
+
+def cut(plan: Plan, spans: Spans) -> Plan:
+    """The plan whose rows are ``spans`` over the rows of ``plan``."""
+    return plan.over(SpanSource(PlanSource(plan), spans))
+
+
+def _cut(
+    column: Column, start: IntArray, stop: IntArray, offsets: IntArray | None, tags: Array
+) -> Column:
+    lengths = column.lengths if isinstance(column, Ragged) else np.array([*map(len, column)])
+    for span in np.flatnonzero(stop > lengths)[:1]:
+        cause = f"has {lengths[span]} frames, but at least {stop[span]} were planned"
+        raise DataError(cause, place=sequence(tags[span]))
+    if isinstance(column, Ragged):
+        pieces = column.cut(start, stop)
+        return pieces if offsets is None else pieces.merge(offsets)
+    arrays = [value[begin:end] for value, begin, end in zip(column, start, stop, strict=True)]
+    if offsets is not None:
+        arrays = [np.concatenate(arrays[a:b]) for a, b in zip(offsets, offsets[1:], strict=False)]
+    return column_of(arrays)

@@ -1,0 +1,170 @@
+"""The contracts of stages: those that rewrite a plan, and those that see values."""
+
+from __future__ import annotations
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from returnn_bridge.core import seeds as hashing
+from returnn_bridge.core.fingerprints import digest, function_name
+from returnn_bridge.core.plan import Plan
+from returnn_bridge.core.types import IntArray
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a stage may know besides its input."""
+
+    seed: int = 0
+    epoch: int = 1
+    #: The stage's name, and how many stages of that name come before it.
+    stage: str = ""
+    ordinal: int = 0
+    #: The number of ranks that the plan is made for.
+    world_size: int = 1
+    #: After reading, a stage runs on one window after another; this is the window's number.
+    window: int | None = None
+    #: After reading: whether the input ends here, so that nothing may be held back.
+    final: bool = True
+    #: After reading: the ``note`` that the previous window's :class:`Unfinished` left.
+    note: int = 0
+    #: After reading: which rank this is, since each has windows of its own.
+    rank: int = 0
+
+    def rng(self) -> np.random.Generator:
+        """The same generator for the same seed, epoch, stage and window."""
+        place = () if self.window is None else (self.rank, self.window)
+        return hashing.generator(self.seed, self.epoch, self.stage, self.ordinal, *place)
+
+    def row_seeds(self, row_ids: IntArray) -> IntArray:
+        """One seed a row, which does not depend on the row's place."""
+        salt = hashing.derive(self.seed, self.epoch, self.stage, self.ordinal)
+        return hashing.combine(row_ids, salt)
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    """A window's result when some of its rows must wait for the next window.
+
+    ``held`` are their ascending positions in the input; ``note`` comes back in the context.
+    """
+
+    done: Plan
+    held: IntArray
+    note: int = 0
+
+
+class BaseStage:
+    """What both kinds of stage share. As a dataclass, a stage describes itself by its fields."""
+
+    @property
+    def name(self) -> str:
+        return "".join(f"_{c.lower()}" if c.isupper() else c for c in type(self).__name__).strip(
+            "_"
+        )
+
+    def describe(self) -> str:
+        """The stage with its settings. A saved state resumes only under the same description."""
+        if not dataclasses.is_dataclass(self):
+            return f"{self.name}()"
+        shown = [f for f in dataclasses.fields(self) if f.repr]
+        values = [(f.name, _show(getattr(self, f.name)), _show(f.default)) for f in shown]
+        settings = [f"{name}={value}" for name, value, default in values if value != default]
+        return f"{self.name}({', '.join(settings)})"
+
+
+class Stage(BaseStage, ABC):
+    """A function from plan to plan, written once for all tiers.
+
+    Where lengths are known it gets the whole epoch. Otherwise it runs after reading, on windows
+    of :attr:`window_size` items in memory.
+    """
+
+    #: Decides each row by itself, so windows make no difference and workers can run it.
+    per_row: ClassVar[bool] = False
+    #: Only reorders or selects, so it may run ahead of a ``filter`` written before it.
+    passes_filters: ClassVar[bool] = False
+    #: Changes what a row holds, so a ``map`` written before it must see the rows as they were.
+    cuts: ClassVar[bool] = False
+    #: Its result has batches.
+    makes_batches: ClassVar[bool] = False
+    #: It can follow batching.
+    takes_batches: ClassVar[bool] = False
+
+    @abstractmethod
+    def apply(self, plan: Plan, context: Context) -> Plan | Unfinished:
+        """The new plan. :class:`Unfinished` is allowed only where ``context.final`` is false."""
+
+    def length_keys(self) -> Sequence[str] | None:
+        """The keys whose lengths the stage uses; None for every key with a time axis."""
+        return None
+
+    def can_plan(self, plan: Plan) -> bool:
+        """Whether the source tells, before reading, all that the stage needs."""
+        keys = self.length_keys()
+        if keys is None:
+            if plan.source.sort_lengths() is None and not plan.source.declares_fields:
+                return False
+            keys = plan.sequence_keys()
+        return all(plan.source.lengths(key) is not None for key in keys)
+
+    @property
+    def window_size(self) -> int:
+        """How many new items the stage gets at a time after reading."""
+        return 4096
+
+    @property
+    def flush_every(self) -> int | None:
+        """Make every n-th window final.
+
+        Resuming rereads from the last window whose held rows were simply its last ones. A stage
+        that holds scattered rows bounds that distance here.
+        """
+        return None
+
+    def split_at_reading(self) -> tuple[Stage | None, Stage]:
+        """For a stage that must wait for reading: a part that can run before, and the rest."""
+        return None, self
+
+    def upstream_epoch(self, epoch: int) -> int:
+        """The epoch that the source and the earlier stages are in while this one is in epoch."""
+        return epoch
+
+
+class ValueStage(BaseStage, ABC):
+    """A function of one item: a sample, a list of them after batching, or a collated batch."""
+
+    #: Samples keep their lengths, so later stages can still be planned. This is checked.
+    keeps_lengths: bool = False
+    #: It may return :data:`DROP`.
+    drops: ClassVar[bool] = False
+    #: It needs the item's generator.
+    is_random: ClassVar[bool] = False
+
+    @abstractmethod
+    def process(self, item: Any, rng: np.random.Generator | None, context: Context) -> Any: ...
+
+
+#: What a value stage returns for an item that it removes.
+DROP: Any = object()
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, Mapping):
+        entries = sorted(f"{_show(key)}: {_show(item)}" for key, item in value.items())
+        text = "{" + ", ".join(entries) + "}"
+    elif isinstance(value, np.ndarray):
+        return f"<{value.size} values {digest(value)[:8]}>"
+    elif isinstance(value, list | tuple):
+        text = "[" + ", ".join(map(_show, value)) + "]"
+    elif value is None or isinstance(value, str | int | float | np.generic):
+        return repr(value.item() if isinstance(value, np.generic) else value)
+    else:
+        describe: Callable[[], str] | None = getattr(value, "describe", None)
+        return describe() if callable(describe) else function_name(value)
+    return text if len(text) <= 120 else f"<{len(value)} values {digest(text)[:8]}>"

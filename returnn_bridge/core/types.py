@@ -1,0 +1,16 @@
+"""Type aliases shared by all rooms."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+IntArray: TypeAlias = NDArray[Any]
+Sample: TypeAlias = dict[str, Any]
+PathLike: TypeAlias = str | os.PathLike[str]
+
+TAG = "seq_tag"
+DATA = "data"

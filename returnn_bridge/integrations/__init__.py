@@ -1,0 +1,1 @@
+"""Adapters for Lightning and torchdata."""

@@ -1,0 +1,1 @@
+"""The loader, its state, and agreement between ranks."""

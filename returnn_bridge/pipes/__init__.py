@@ -1,0 +1,1 @@
+"""The DataPipes and the machinery that runs a chain of stages."""

@@ -1,0 +1,1 @@
+"""Stages that need only lengths: pure functions on arrays, and the stage that applies each."""

@@ -1,0 +1,1 @@
+"""One format or combinator a file."""

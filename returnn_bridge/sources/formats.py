@@ -1,0 +1,169 @@
+"""Which reader opens which files.
+
+To add a format, write ``open_<name>(files, *, option=...)`` in a module of this folder and add a
+line to ``FORMATS``. The module is imported only when such a file is opened.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from returnn_bridge.core.checks import call_with_options, one_of
+from returnn_bridge.core.errors import DataError
+from returnn_bridge.core.source import Source
+from returnn_bridge.core.types import PathLike
+from returnn_bridge.sources.paths import expand, is_remote
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One file that stands for all, with what the caller asked for."""
+
+    path: Path
+    options: Mapping[str, Any]
+
+    @cached_property
+    def head(self) -> bytes:
+        if not self.path.is_file():
+            raise DataError("is not a regular file", file=self.path)
+        try:
+            with self.path.open("rb") as file:
+                return file.read(4096)
+        except OSError as error:
+            raise DataError(f"cannot be read: {error.strerror}", file=self.path) from error
+
+    def asks(self, *options: str) -> bool:
+        return any(self.options.get(option) is not None for option in options)
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    #: ``module:function`` in this folder. The function gets a list of absolute paths.
+    opener: str
+    suffixes: tuple[str, ...] = ()
+    magic: tuple[bytes, ...] = ()
+    #: Takes files that suffix or magic would give to another format.
+    claims: Callable[[Probe], bool] | None = None
+    #: Its files may lie beside another format's in a folder, as notes or manifests.
+    minor: bool = False
+
+    def has_suffix(self, path: Path) -> bool:
+        return path.name.lower().endswith(self.suffixes)
+
+    def open(self, files: Any, options: Mapping[str, Any]) -> Source:
+        module, function = self.opener.split(":")
+        opener = getattr(importlib.import_module(f"returnn_bridge.sources.{module}"), function)
+        source: Source = call_with_options(f"the {self.name} format", opener, files, **options)
+        return source
+
+
+_RECORDS = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
+_RECORDS += tuple(f"{suffix}.gz" for suffix in _RECORDS)
+_AUDIO = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".sph", ".aiff", ".aif", ".au", ".caf", ".w64")
+_IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
+_NPY_MAGIC = b"\x93NUMPY"
+#: The file with which a tokenisation job describes its output folder.
+TOKEN_FOLDER_MARK = "tokens.json"
+
+
+def _holds_tokens(probe: Probe) -> bool:
+    headerless = probe.path.suffix in (".npy", ".bin") and not probe.head.startswith(_NPY_MAGIC)
+    return headerless and probe.asks("dtype")
+
+
+def _lists_audio(probe: Probe) -> bool:
+    return probe.path.name.lower().endswith(_RECORDS) and probe.asks("audio_column")
+
+
+def _names_a_caption_list(probe: Probe) -> bool:
+    lines = probe.head.strip().splitlines() if probe.path.suffix.lower() == ".txt" else []
+    return len(lines) == 1 and b"," in lines[0] and lines[0].rstrip(b'" ').endswith(b".json")
+
+
+FORMATS = (
+    Format("tokens", "token_files:open_tokens", (".bin",), claims=_holds_tokens),
+    Format("token_folder", "token_folder:open_token_folder"),
+    Format("audio_manifest", "audio_manifests:open_audio_manifest", (".scp",), (), _lists_audio),
+    Format("video_captions", "video_captions:open_video_captions", claims=_names_a_caption_list),
+    Format("prompts", "prompts:open_prompts"),
+    Format("validation", "validation_sets:open_validation_set"),
+    Format("hdf", "hdf:open_hdf", (".hdf", ".hdf5", ".h5"), (b"\x89HDF\r\n\x1a\n",)),
+    Format("numpy", "numpy_files:open_numpy", (".npy", ".npz"), (_NPY_MAGIC,)),
+    Format("parquet", "parquet:open_parquet", (".parquet", ".pq"), (b"PAR1",)),
+    Format("arrow", "arrow:open_arrow", (".arrow", ".feather", ".ipc"), (b"ARROW1",)),
+    Format("oggzip", "oggzip:open_oggzip", (".zip",)),
+    Format("sprint", "sprint_cache:open_sprint_cache", (".cache", ".bundle"), (b"SP_ARC1\0",)),
+    Format("numpy_dump", "numpy_dump:open_numpy_dump"),
+    Format("text_dict", "text_dict:open_text_dict"),
+    Format("bliss", "bliss:open_bliss", (".xml", ".xml.gz"), minor=True),
+    Format("audio", "audio_files:open_audio_files", _AUDIO, (b"fLaC", b"OggS", b"NIST_1A")),
+    Format("video", "video_files:open_video_files", (".mp4", ".mkv", ".webm", ".mov", ".avi")),
+    Format("images", "image_files:open_image_files", _IMAGES),
+    Format("records", "records:open_records", _RECORDS, minor=True),
+    Format("text", "text:open_text", (".txt", ".txt.gz", ".text"), minor=True),
+)
+BY_NAME = {entry.name: entry for entry in FORMATS}
+
+
+def open_paths(
+    paths: PathLike | Sequence[PathLike], *, format: str | None = None, **options: Any
+) -> Source:
+    """The source for a file, folder, glob or list of them; ``format`` overrides detection."""
+    named = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    chosen = None if format is None else BY_NAME[one_of("format", format, BY_NAME)]
+    if chosen is None and len(named) == 1 and Path(named[0], TOKEN_FOLDER_MARK).is_file():
+        chosen = BY_NAME["token_folder"]
+    if chosen is None and ("eos" in options or any(map(is_remote, named))):
+        chosen = BY_NAME["tokens"]
+    if chosen is not None and chosen.name in ("tokens", "token_folder", "numpy_dump"):
+        return chosen.open(named, options)  # these find their files themselves
+    files = [file for path in named for file in _data_files(path, chosen)]
+    return (chosen or _detect(Probe(files[0], options))).open(files, options)
+
+
+def _data_files(path: PathLike, chosen: Format | None) -> list[Path]:
+    """The files that ``path`` names; of a folder's, only those of its one main format."""
+    files = expand(path)
+    if not Path(path).expanduser().is_dir():
+        return files
+    files = [file for file in files if not _is_note(file)] or files
+    present = [entry for entry in FORMATS if any(map(entry.has_suffix, files))]
+    if chosen is None:
+        if BY_NAME["audio_manifest"] in present:  # a Kaldi folder may also hold its audio
+            present = [BY_NAME["audio_manifest"]]
+        candidates = [entry for entry in present if not entry.minor] or present
+        if len(candidates) > 1:
+            names = ", ".join(entry.name for entry in candidates)
+            cause = f"holds files of several formats ({names}); choose one by format= or a glob"
+            raise DataError(cause, file=path)
+        chosen = candidates[0] if candidates else None
+    if chosen is None or chosen not in present:
+        return files
+    return [file for file in files if chosen.has_suffix(file)]
+
+
+def _is_note(file: Path) -> bool:
+    return file.name.split(".")[0].upper() in ("README", "LICENSE", "LICENCE", "_SUCCESS")
+
+
+def _detect(probe: Probe) -> Format:
+    if not probe.head:
+        raise DataError("the file is empty", file=probe.path)
+    tests: list[Callable[[Format], bool]] = [
+        lambda entry: entry.claims is not None and entry.claims(probe),
+        lambda entry: probe.head.startswith(entry.magic),
+        lambda entry: entry.has_suffix(probe.path),
+    ]
+    for test in tests:
+        for entry in FORMATS:
+            if test(entry):
+                return entry
+    # Corpora have all kinds of suffixes (train.de, source.train); the reader refuses binary files.
+    return BY_NAME["text"]

@@ -1,0 +1,1 @@
+"""Functions on values: vocabularies, audio features, images, clips and masks."""

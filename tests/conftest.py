@@ -1,0 +1,33 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+# Test processes share few cores, and nothing here gains from a thread pool.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of real sample files."""
+    folder = os.environ.get("RETURNN_BRIDGE_TEST_DATA")
+    if not folder:
+        pytest.skip("RETURNN_BRIDGE_TEST_DATA is not set")
+    assert Path(folder).is_dir(), f"RETURNN_BRIDGE_TEST_DATA={folder} is not a folder"
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["RETURNN_BRIDGE_CACHE"] = str(tmp_path_factory.mktemp("cache"))

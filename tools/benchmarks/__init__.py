@@ -1,0 +1,1 @@
+"""The workloads of tools/bench.py, one family a file."""
