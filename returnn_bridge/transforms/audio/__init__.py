@@ -1,0 +1,1 @@
+"""Decoding audio, and turning waveforms into features."""
