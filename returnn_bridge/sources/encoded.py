@@ -1,0 +1,168 @@
+"""Text columns as label ids."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from returnn_bridge.core import seeds as hashing
+from returnn_bridge.core.checks import known_keys
+from returnn_bridge.core.derived import WrapperSource
+from returnn_bridge.core.errors import ConfigError, DataError, sequence
+from returnn_bridge.core.fields import Field
+from returnn_bridge.core.fingerprints import digest
+from returnn_bridge.core.frames import ArrayFrames
+from returnn_bridge.core.ragged import Ragged
+from returnn_bridge.core.rows import Rows
+from returnn_bridge.core.source import Source
+from returnn_bridge.core.types import Array, IntArray
+from returnn_bridge.sources.kept import KeptArrays, Spool
+from returnn_bridge.transforms.vocabularies import EncodingError, Vocabulary, load_vocabulary
+from returnn_bridge.transforms.vocabularies.specs import is_returnn_dict
+
+_CHARACTERS_PER_CALL = 1 << 19
+_MOST_ROWS_PER_CALL = 8192
+
+
+def encoded(
+    source: Source, vocab: Any, *, keys: Sequence[str] | None = None, cache_key: str | None = None
+) -> Source:
+    """``source`` with ids in place of text.
+
+    ``vocab`` is None, one vocabulary for ``keys`` (default: all text keys), or a dict by key.
+    ``cache_key`` must change whenever the texts do; without one, ids are not kept between runs.
+    """
+    if vocab is None:
+        return source
+    fields = source.fields
+    text_keys = [key for key, field in fields.items() if field.dtype == "str"]
+    if isinstance(vocab, Mapping) and not is_returnn_dict(vocab):
+        chosen = {key: load_vocabulary(spec) for key, spec in vocab.items() if spec is not None}
+    else:
+        chosen = dict.fromkeys(text_keys if keys is None else keys, load_vocabulary(vocab))
+    known_keys("vocab", chosen, fields)
+    for key in chosen.keys() - text_keys:
+        raise ConfigError(f"vocab: {key!r} is {fields[key]}, not text; choose from {text_keys}")
+    if not chosen:
+        raise ConfigError(f"vocab has no effect: it covers no text key of {source.describe()}")
+    return EncodedSource(source, chosen, cache_key)
+
+
+class EncodedSource(WrapperSource):
+    """Encodes texts as they are read, until lengths are asked for.
+
+    Then the whole key is encoded once, and all reads come from those ids. A vocabulary that
+    samples has no lengths, and encodes each row anew from its seed.
+    """
+
+    def __init__(
+        self, inner: Source, vocabularies: Mapping[str, Vocabulary], cache_key: str | None = None
+    ):
+        super().__init__(inner)
+        self.vocabularies = dict(vocabularies)
+        self._stores = {
+            key: KeptArrays(
+                "label-ids-1",
+                digest(cache_key, key, vocabulary.fingerprint())
+                if cache_key and vocabulary.is_cacheable
+                else None,
+                partial(_encode_all, inner, key, vocabulary),
+            )
+            for key, vocabulary in vocabularies.items()
+            if not vocabulary.is_random
+        }
+
+    def read(
+        self, index: IntArray, keys: Sequence[str] | None = None, seeds: IntArray | None = None
+    ) -> Rows:
+        wanted = list(self.fields) if keys is None else keys
+        stored = [key for key in wanted if key in self._stores and self._stores[key].exist]
+        rest = [key for key in wanted if key not in stored]
+        rows = self.inner.read(index, rest, seeds) if rest else Rows(self.inner.tags(index), {})
+        columns = dict(rows.columns)
+        for key in stored:
+            arrays = self._stores[key].get()
+            columns[key] = Ragged(
+                ArrayFrames(arrays["ids"]), arrays["starts"][index], arrays["lengths"][index]
+            )
+        for key in self.vocabularies.keys() & rest:
+            own = None if seeds is None else hashing.combine(seeds, hashing.derive("vocab", key))
+            columns[key] = _encode(self.inner, index, rows, key, self.vocabularies[key], own)
+        return Rows(rows.tags, {key: columns[key] for key in wanted})
+
+    @cached_property
+    def fields(self) -> Mapping[str, Field]:
+        own = {key: vocabulary.field for key, vocabulary in self.vocabularies.items()}
+        return {**self.inner.fields, **own}
+
+    def lengths(self, key: str) -> IntArray | None:
+        if key in self._stores:
+            return self._stores[key].get()["lengths"]
+        return None if key in self.vocabularies else self.inner.lengths(key)
+
+    def sort_lengths(self) -> IntArray | None:
+        own = self.inner.sort_lengths()
+        return Source.sort_lengths(self) if own is None else own
+
+    def for_epoch(self, epoch: int, seed: int) -> Source:
+        inner = self.inner.for_epoch(epoch, seed)
+        return self if inner is self.inner else EncodedSource(inner, self.vocabularies)
+
+    @property
+    def is_random(self) -> bool:
+        return len(self._stores) < len(self.vocabularies) or self.inner.is_random
+
+    def fingerprint(self) -> str:
+        own = {key: vocabulary.fingerprint() for key, vocabulary in self.vocabularies.items()}
+        return digest(self.inner.fingerprint(), own)
+
+    def describe(self) -> str:
+        sampled = any(vocabulary.is_random for vocabulary in self.vocabularies.values())
+        return f"{self.inner.describe()}, as {'sampled ' * sampled}label ids"
+
+
+def error_at(source: Source, position: int, key: str, cause: str) -> DataError:
+    """An error about one text: by file and line if ``source`` can ``locate`` it, or else by tag."""
+    if hasattr(source, "locate"):
+        file, place = source.locate(position, key)
+        return DataError(cause, file=file, place=place)
+    tag = source.tags(np.array([position]))[0]
+    return DataError(f"{key!r}: {cause}", file=source.describe(), place=sequence(tag))
+
+
+def _encode(
+    source: Source,
+    index: IntArray,
+    rows: Rows,
+    key: str,
+    vocabulary: Vocabulary,
+    seeds: IntArray | None = None,
+) -> Ragged:
+    texts: Any = rows.columns[key]
+    try:
+        if set(map(type, texts)) - {str, np.str_}:
+            row = next(at for at, text in enumerate(texts) if not isinstance(text, str))
+            raise EncodingError(f"expected text to encode, found {texts[row]!r:.80}", row)
+        return vocabulary.encode(texts.tolist(), seeds)
+    except EncodingError as error:
+        raise error_at(source, int(index[error.row]), key, error.cause) from error
+
+
+def _encode_all(source: Source, key: str, vocabulary: Vocabulary) -> dict[str, Array]:
+    ids, starts, lengths = Spool(vocabulary.field.dtype), Spool(np.int64), Spool(np.int64)
+    begin, step = 0, 16
+    while begin < len(source):
+        index = np.arange(begin, min(begin + step, len(source)))
+        rows = source.read(index, [key])
+        column = _encode(source, index, rows, key, vocabulary)
+        starts.append(np.cumsum(column.lengths) - column.lengths + ids.size)
+        lengths.append(column.lengths)
+        ids.append(column.joined())
+        # Texts may be words or books, so a call's size follows the characters of the last.
+        characters = sum(map(len, np.asarray(rows.columns[key]))) + 1
+        begin += step
+        step = min(step * _CHARACTERS_PER_CALL // characters + 1, 4 * step, _MOST_ROWS_PER_CALL)
+    return {"ids": ids.finish(), "starts": starts.finish(), "lengths": lengths.finish()}

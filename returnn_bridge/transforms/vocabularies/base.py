@@ -1,0 +1,104 @@
+"""The contract of a vocabulary."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from returnn_bridge.core.errors import ConfigError, DataError
+from returnn_bridge.core.fields import Field
+from returnn_bridge.core.fingerprints import digest
+from returnn_bridge.core.ragged import Ragged
+from returnn_bridge.core.types import IntArray
+
+
+class EncodingError(DataError):
+    """Text number ``row`` of a call cannot be encoded. The caller knows its file and place."""
+
+    def __init__(self, cause: str, row: int = 0):
+        super().__init__(cause)
+        self.row = row
+
+
+class Vocabulary(ABC):
+    """Turns many texts at once into label ids. Immutable, picklable and thread-safe.
+
+    A subclass needs :attr:`labels`, :meth:`encode` and :meth:`decode`.
+    """
+
+    unknown_id: int | None = None
+    bos_id: int | None = None
+    eos_id: int | None = None
+    pad_id: int | None = None
+    #: Whether :meth:`encode` draws its result from the ``seeds``.
+    is_random: bool = False
+    #: Whether :meth:`fingerprint` covers all that decides the ids, so they may be kept on disk.
+    is_cacheable: bool = False
+
+    @property
+    @abstractmethod
+    def labels(self) -> Sequence[str]:
+        """The name of each id."""
+
+    @abstractmethod
+    def encode(self, texts: Sequence[str], seeds: IntArray | None = None) -> Ragged:
+        """One row of int32 ids a text. A row depends on its text and its seed (default 0) alone."""
+
+    @abstractmethod
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of one row of ids."""
+
+    @property
+    def size(self) -> int:
+        return len(self.labels)
+
+    @property
+    def field(self) -> Field:
+        return Field("int32", (None,), self.size, self.labels)
+
+    def fingerprint(self) -> str:
+        """Changes with the labels and the options, and not with the place of the files."""
+        return digest(type(self).__name__, list(self.labels))
+
+    def with_threads(self, count: int) -> Vocabulary:
+        """This vocabulary, with at most ``count`` threads of its own for one call."""
+        return self
+
+    def checked_ids(self, ids: Iterable[int]) -> list[int]:
+        numbers, size = [int(number) for number in ids], self.size
+        for number in numbers:
+            if not 0 <= number < size:
+                raise DataError(f"the id {number} is outside the {size} labels; is it padding?")
+        return numbers
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {self.size} labels>"
+
+
+def ragged_ids(rows: Sequence[Sequence[int]]) -> Ragged:
+    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+    values = np.fromiter(itertools.chain.from_iterable(rows), np.int32, int(lengths.sum()))
+    return Ragged.from_lengths(values, lengths)
+
+
+def as_texts(texts: Sequence[str]) -> list[str]:
+    """A list, as tokenisers want it. A bare string would silently give one row a character."""
+    if isinstance(texts, str):
+        raise ConfigError("encode takes a list of texts; write encode([text])")
+    return texts.tolist() if isinstance(texts, np.ndarray) else list(texts)
+
+
+def row_draws(count: int, seeds: IntArray | None) -> Iterator[Any]:
+    """For each row, a function that gives its uniform numbers.
+
+    Python promises that ``Random(seed).random`` gives the same numbers in all its versions.
+    """
+    if seeds is not None and len(seeds) != count:
+        raise ConfigError(f"encode needs one seed a text, not {len(seeds)} for {count}")
+    for seed in itertools.repeat(0, count) if seeds is None else seeds:
+        yield random.Random(int(seed)).random

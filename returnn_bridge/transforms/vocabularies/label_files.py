@@ -1,0 +1,81 @@
+"""Files that list labels."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from returnn_bridge.core.errors import DataError
+from returnn_bridge.core.types import PathLike
+from returnn_bridge.transforms.literals import parse_literal, read_lines, read_pickle
+
+# A lone brace, and even a quote after it, may be the first labels of a character vocabulary.
+_DICT_START = re.compile(r"""\s*\{\s*(u?['"][^\n]|#[^\n]|\}\s*\Z)""")
+_LABEL_AND_NUMBER = re.compile(r"\s*(\S+)[ \t]+([0-9]{1,9})\s*")
+
+
+@dataclass(frozen=True)
+class LabelTable:
+    """Each id's label, and each label's id. Several labels may share an id."""
+
+    labels: list[str]
+    ids: dict[str, int]
+
+    @classmethod
+    def of(cls, content: Any, file: PathLike | None = None) -> LabelTable:
+        """From a list of labels, or from a dict of label to id."""
+        if not isinstance(content, Mapping | list | tuple):
+            cause = f"expected a dict of label to id, found {type(content).__name__}"
+            raise DataError(cause, file=file)
+        if not content:
+            raise DataError("the vocabulary holds no labels", file=file)
+        for label in content:
+            if not isinstance(label, str):
+                raise DataError(f"the label {label!r:.80} is not a string", file=file)
+        if not isinstance(content, Mapping):
+            return cls(list(content), {label: at for at, label in enumerate(content)})
+        for label, number in content.items():
+            if not hasattr(number, "__index__") or number < 0:
+                cause = f"the id of {label!r} is {number!r:.80}, not a number from 0"
+                raise DataError(cause, file=file)
+        ids = {label: int(number) for label, number in content.items()}
+        # Of the labels that share an id, the last in sort order names it.
+        names = {number: label for label, number in sorted(ids.items())}
+        for number in range(len(names)):
+            if number not in names:
+                cause = f"no label has the id {number}; ids must run from 0 without a gap"
+                raise DataError(cause, file=file)
+        return cls([names[number] for number in range(len(names))], ids)
+
+
+def is_pickle(path: PathLike) -> bool:
+    return os.fspath(path).removesuffix(".gz").endswith((".pkl", ".pickle"))
+
+
+def read_labels(path: PathLike) -> dict[str, int] | list[str]:
+    """A pickled dict, a Python or JSON dict, a JSON list, or the lines exactly as they are."""
+    if is_pickle(path):
+        content: dict[str, int] | list[str] = read_pickle(path)
+        return content
+    lines = read_lines(path)
+    text = "\n".join(lines)
+    if _DICT_START.match(text) or os.fspath(path).endswith(".json"):
+        content = parse_literal(text, path)
+        return content
+    return lines
+
+
+def numbered_labels(lines: Sequence[str], file: PathLike) -> dict[str, int] | None:
+    """The dict of lines that all read ``label id``, or None."""
+    ids: dict[str, int] = {}
+    for line_number, line in enumerate(lines, 1):
+        match = _LABEL_AND_NUMBER.fullmatch(line)
+        if match is None and line.strip():
+            return None
+        if match and ids.setdefault(match[1], int(match[2])) != int(match[2]):
+            cause = f"the label {match[1]!r} has a second id"
+            raise DataError(cause, file=file, place=f"line {line_number}")
+    return ids
