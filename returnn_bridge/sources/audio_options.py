@@ -1,0 +1,79 @@
+"""The options that all audio formats share."""
+
+from __future__ import annotations
+
+import inspect
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from returnn_bridge.core.checks import whole_number
+from returnn_bridge.core.errors import ConfigError
+from returnn_bridge.transforms.audio.features import ExtractAudioFeatures
+
+#: Seconds by which a listed duration may differ from the audio's.
+DURATION_TOLERANCE = 0.1
+# A pipe gives each row its own generator, and `sample_rate` is an option of its own here.
+_FEATURE_OPTIONS = [
+    name
+    for name in inspect.signature(ExtractAudioFeatures).parameters
+    if name not in ("features", "random_state", "sample_rate")
+]
+_OWN_OPTIONS = ["features", "sample_rate", "channel", "duration_tolerance"]
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class AudioOptions:
+    """What happens to a clip after decoding, in this order."""
+
+    duration_tolerance: float = DURATION_TOLERANCE
+    #: A number from 0, ``"mean"``, or None for all channels.
+    channel: int | str | None = None
+    #: The rate to convert to.
+    sample_rate: int | None = None
+    features: ExtractAudioFeatures | None = None
+
+    def __post_init__(self) -> None:
+        tolerance, channel = self.duration_tolerance, self.channel
+        if not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
+            raise ConfigError(
+                f"duration_tolerance must be seconds from 0 to inf, not {tolerance!r}"
+            )
+        if channel not in (None, "mean"):
+            number = whole_number("channel (unless it is 'mean')", channel, 0)
+            object.__setattr__(self, "channel", number)
+
+    @classmethod
+    def of(
+        cls,
+        features: Any = None,
+        sample_rate: int | None = None,
+        channel: int | str | None = None,
+        duration_tolerance: float = DURATION_TOLERANCE,
+        **feature_options: Any,
+    ) -> AudioOptions:
+        """From the keywords of an opener."""
+        for name in feature_options:
+            if features is None or isinstance(features, ExtractAudioFeatures):
+                raise ConfigError(
+                    f"{name}= needs features= to name a kind, such as 'raw' or 'log_mel_filterbank'"
+                )
+        if features is not None and not isinstance(features, ExtractAudioFeatures):
+            features = ExtractAudioFeatures(features=features, **feature_options)
+        rate = None if sample_rate is None else whole_number("sample_rate", sample_rate)
+        return cls(duration_tolerance, channel, rate, features)
+
+
+def takes_audio_options(opener: F) -> F:
+    """Spell out an opener's ``**options``, so that a mistyped one is refused with all choices."""
+    signature = inspect.signature(opener)
+    own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+    shared = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
+        for name in [*_OWN_OPTIONS, *_FEATURE_OPTIONS]
+    ]
+    opener.__signature__ = signature.replace(parameters=[*own, *shared])  # type: ignore[attr-defined]
+    return opener

@@ -1,0 +1,107 @@
+"""The tags and texts that go with recordings, held in arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from returnn_bridge.core.arrays import object_array, offsets_of
+from returnn_bridge.core.columns import Column
+from returnn_bridge.core.fields import Field
+from returnn_bridge.core.fingerprints import digest
+from returnn_bridge.core.ragged import Ragged
+from returnn_bridge.core.rows import Rows
+from returnn_bridge.core.source import Source
+from returnn_bridge.core.types import Array, IntArray
+
+TEXT = "text"
+CLASSES = "classes"
+#: The key under which a transcript comes as UTF-8 bytes, not as a string.
+ORTH = "orth"
+
+
+class PackedStrings:
+    """Strings end to end as UTF-8. Unlike a list, forked workers share them for good."""
+
+    def __init__(self, data: Array, offsets: IntArray):
+        self.data = data
+        self.offsets = offsets
+
+    @classmethod
+    def of(cls, strings: Sequence[str]) -> PackedStrings:
+        # File names that are not UTF-8 hold surrogates.
+        encoded = [string.encode(errors="surrogatepass") for string in strings]
+        return cls(np.frombuffer(b"".join(encoded), np.uint8), offsets_of([*map(len, encoded)]))
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def at(self, row: int) -> str:
+        return str(
+            self.data[self.offsets[row] : self.offsets[row + 1]].data, "utf-8", "surrogatepass"
+        )
+
+    def take(self, index: IntArray) -> list[str]:
+        data = self.data.data
+        edges = zip(self.offsets[index].tolist(), self.offsets[index + 1].tolist(), strict=True)
+        return [str(data[begin:end], "utf-8", "surrogatepass") for begin, end in edges]
+
+    def fingerprint(self) -> str:
+        return digest(self.data, self.offsets)
+
+
+class Transcripts(Source):
+    """Each row's text under every one of ``keys``. ``clean`` changes that of ``classes``."""
+
+    def __init__(
+        self,
+        name: str,
+        tags: PackedStrings,
+        texts: PackedStrings | None = None,
+        keys: Sequence[str] = (),
+        clean: Callable[[str], str] | None = None,
+    ):
+        self.name = name
+        self.keys = tuple(keys)
+        self.clean = clean
+        self._tags = tags
+        self._texts = PackedStrings.of([]) if texts is None else texts
+
+    def __len__(self) -> int:
+        return len(self._tags)
+
+    def read(
+        self, index: IntArray, keys: Sequence[str] | None = None, seeds: IntArray | None = None
+    ) -> Rows:
+        keys = self.keys if keys is None else keys
+        return Rows(self.tags(index), {key: self._column(key, index) for key in keys})
+
+    def _column(self, key: str, index: IntArray) -> Column:
+        if key == ORTH:
+            return self._bytes[index]
+        texts = self._texts.take(index)
+        return object_array([*map(self.clean, texts)] if self.clean and key == CLASSES else texts)
+
+    @cached_property
+    def _bytes(self) -> Ragged:
+        return Ragged.from_offsets(self._texts.data, self._texts.offsets)
+
+    @property
+    def fields(self) -> Mapping[str, Field]:
+        return {
+            k: Field("uint8", classes=256) if k == ORTH else Field("str", ()) for k in self.keys
+        }
+
+    def lengths(self, key: str) -> IntArray | None:
+        return self._bytes.lengths if key == ORTH and key in self.keys else None
+
+    def tags(self, index: IntArray | None = None) -> Array:
+        return np.array(self._tags.take(np.arange(len(self)) if index is None else index), np.str_)
+
+    def fingerprint(self) -> str:
+        return digest(self._tags.fingerprint(), self._texts.fingerprint(), self.keys, self.clean)
+
+    def describe(self) -> str:
+        return self.name

@@ -1,0 +1,95 @@
+"""Members of a zip archive, read by position so that threads need no lock."""
+
+from __future__ import annotations
+
+import io
+import lzma
+import struct
+import zipfile
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from returnn_bridge.core.errors import DataError
+from returnn_bridge.core.types import IntArray, PathLike
+from returnn_bridge.sources.stored_file import StoredFile
+from returnn_bridge.transforms.literals.text import MAX_FILE_BYTES
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_UTF8_NAME, _ENCRYPTED = 0x800, 0x1
+_FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, ValueError)
+
+
+def list_members(path: PathLike) -> dict[str, zipfile.ZipInfo]:
+    """The archive's files by name."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            infos = archive.infolist()
+    except (*_FAULTS, NotImplementedError, struct.error) as error:
+        cause = f"is not a whole zip archive; it may be cut short or damaged ({error})"
+        raise DataError(cause, file=path) from error
+    if any(info.flag_bits & _ENCRYPTED for info in infos):
+        raise DataError("the archive is encrypted; unpack it first", file=path)
+    return {_name_of(info): info for info in infos if not info.filename.endswith("/")}
+
+
+def member_table(infos: Sequence[zipfile.ZipInfo | None]) -> IntArray:
+    """What :class:`ZipMembers` needs of each member. None stands for one that is missing."""
+    rows = [
+        (-1, 0, 0, 0, 0)
+        if info is None
+        else (info.header_offset, info.compress_size, info.file_size, info.CRC, info.compress_type)
+        for info in infos
+    ]
+    # Only a damaged directory has numbers beyond 63 bits, and reading then says so.
+    return np.array([[min(n, 1 << 62) for n in row] for row in rows], np.int64).reshape(-1, 5)
+
+
+class ZipMembers:
+    """Row ``i`` is the member that ``table[i]`` locates."""
+
+    def __init__(self, file: StoredFile, table: IntArray):
+        self.file = file
+        self.table = table
+
+    def read(self, row: int) -> bytes:
+        """The member's content, checked against its CRC."""
+        info = zipfile.ZipInfo("the member")
+        _, info.compress_size, info.file_size, info.CRC, info.compress_type = self.table[
+            row
+        ].tolist()
+        if info.compress_type != zipfile.ZIP_STORED and info.file_size > MAX_FILE_BYTES:
+            cause = (
+                f"a compressed member unpacks to more than the limit of {MAX_FILE_BYTES >> 20} MiB"
+            )
+            raise DataError(cause, file=self.file.path)
+        packed = self.file.read(self._start(row), info.compress_size)
+        try:
+            return zipfile.ZipExtFile(io.BytesIO(packed), "r", info).read(info.file_size)
+        except (*_FAULTS, NotImplementedError) as error:
+            raise DataError(f"the archive is damaged: {error}", file=self.file.path) from error
+
+    def ends(self, row: int, head: int, tail: int) -> tuple[bytes, bytes]:
+        """The member's first and last bytes, without those between unless it is compressed."""
+        _, size, _, _, method = self.table[row].tolist()
+        if method != zipfile.ZIP_STORED or size <= head + tail:
+            content = self.read(row)
+            return content[:head], content[-tail:]
+        start = self._start(row)
+        return bytes(self.file.read(start, head)), bytes(self.file.read(start + size - tail, tail))
+
+    def _start(self, row: int) -> int:
+        position = int(self.table[row, 0])
+        mark, name, extra = _LOCAL_HEADER.unpack(self.file.read(position, _LOCAL_HEADER.size))
+        if mark != b"PK\x03\x04":
+            cause = f"the archive is damaged: no member starts at byte {position}"
+            raise DataError(cause, file=self.file.path)
+        return position + _LOCAL_HEADER.size + name + extra
+
+
+def _name_of(info: zipfile.ZipInfo) -> str:
+    # The zip command stores UTF-8 names without saying so, and zipfile then assumes cp437.
+    if info.flag_bits & _UTF8_NAME or info.filename.isascii():
+        return info.filename
+    return info.orig_filename.encode("cp437").decode(errors="replace")
