@@ -1,0 +1,125 @@
+"""Uncompressed, chunked HDF5 datasets, read from a table of their chunks without the library."""
+
+from __future__ import annotations
+
+import array
+import math
+from collections.abc import Callable
+from typing import Any
+
+import h5py
+import numpy as np
+
+from returnn_bridge.core.arrays import expand_runs
+from returnn_bridge.core.errors import DataError
+from returnn_bridge.core.frames import SHORT_RUN_BYTES, fill_tails
+from returnn_bridge.core.types import Array, IntArray
+from returnn_bridge.sources.cache import cached_arrays, files_key
+from returnn_bridge.sources.frame_files import FEW_RUNS, StoredFrames
+from returnn_bridge.sources.stored_file import StoredFile
+
+# Listing this many chunks takes long enough to be worth keeping.
+_CACHED_CHUNKS = 50_000
+
+
+def chunk_grid(dataset: h5py.Dataset) -> tuple[int, ...]:
+    """The number of chunks along each axis."""
+    return tuple(-(-size // step) for size, step in zip(dataset.shape, dataset.chunks, strict=True))
+
+
+def list_chunks(dataset: h5py.Dataset) -> tuple[IntArray, IntArray]:
+    """Each written chunk's number in row-major order, and its byte position."""
+    found = array.array("Q")
+
+    def note(chunk: Any) -> None:
+        found.extend(chunk.chunk_offset)
+        found.append(chunk.byte_offset)
+
+    dataset.id.chunk_iter(note)
+    table = np.array(found, np.uint64).view(np.int64).reshape(-1, dataset.ndim + 1)
+    places = table[:, :-1] // dataset.chunks
+    return np.ravel_multi_index(tuple(places.T), chunk_grid(dataset)), table[:, -1]
+
+
+class ChunkedFrames(StoredFrames):
+    """A dataset all of whose chunks are written. They may split any axis."""
+
+    def __init__(
+        self,
+        file: StoredFile,
+        dataset: h5py.Dataset,
+        dtype: Any,
+        place_of: Callable[[int], str] | None = None,
+    ):
+        super().__init__(file, dtype, dataset.shape[0], dataset.shape[1:], place_of)
+        self.chunk: tuple[int, ...] = dataset.chunks
+        self.grid = chunk_grid(dataset)
+        #: What one chunk holds of one frame.
+        self.piece_bytes = self.dtype.itemsize * math.prod(self.chunk[1:])
+        if math.prod(self.grid) < _CACHED_CHUNKS:
+            self.table = self._build_table(dataset)
+        else:
+            key = files_key([file.path], dataset.name)
+            stored = cached_arrays("hdf-chunks-1", key, lambda: {"at": self._build_table(dataset)})
+            self.table = stored["at"]
+
+    def _build_table(self, dataset: h5py.Dataset) -> IntArray:
+        """Byte positions, as ``[chunks along time, chunks across a frame]``."""
+        numbers, positions = list_chunks(dataset)
+        table = np.zeros((self.grid[0], math.prod(self.grid[1:])), np.int64)
+        table.reshape(-1)[numbers] = positions
+        outside = (table <= 0) | (table > self.file.size - self.piece_bytes * self.chunk[0])
+        for row in np.flatnonzero(outside.any(axis=1))[:1]:
+            cause = f"a chunk of {dataset.name!r} lies outside the file"
+            raise self._placed(DataError(cause), row * self.chunk[0])
+        return table
+
+    def padded(self, starts: IntArray, lengths: IntArray, width: int, fill: Any) -> Array:
+        if not lengths.any() or self._has_long_pieces(lengths):
+            return super().padded(starts, lengths, width, fill)
+        # Padding first repeats a frame that is read anyway, so that one gather makes the batch.
+        last = np.maximum(starts + lengths - 1, 0)
+        frames = np.minimum(starts[:, None] + np.arange(width), last[:, None])
+        out = self._gather(frames.reshape(-1)).reshape(len(starts), width, *self.frame_shape)
+        fill_tails(out, lengths, fill)
+        return out
+
+    def joined(self, starts: IntArray, lengths: IntArray) -> Array:
+        if not lengths.any() or self._has_long_pieces(lengths):
+            return super().joined(starts, lengths)
+        return self._gather(expand_runs(starts, lengths))
+
+    def _copy_runs(self, starts: IntArray, lengths: IntArray, out: Array, places: IntArray) -> None:
+        if not self._has_long_pieces(lengths):
+            out[expand_runs(places, lengths)] = self._gather(expand_runs(starts, lengths))
+            return
+        step, stops = self.chunk[0], starts + lengths
+        counts = np.where(lengths > 0, (stops - 1) // step - starts // step + 1, 0)
+        chunks = expand_runs(starts // step, counts)
+        begin = np.maximum(chunks * step, starts.repeat(counts))
+        end = np.minimum((chunks + 1) * step, stops.repeat(counts))
+        positions = self.table[chunks, 0] + (begin - chunks * step) * self.frame_bytes
+        self._read_runs(positions, end - begin, out, begin + (places - starts).repeat(counts))
+
+    def _has_long_pieces(self, lengths: IntArray) -> bool:
+        """Whether runs consist of stretches of the file that are worth a system call each."""
+        if self.chunk[1:] != self.frame_shape:
+            return False
+        frames = int(lengths.sum())
+        pieces = len(lengths) + frames // self.chunk[0]
+        return pieces <= FEW_RUNS or frames * self.frame_bytes >= pieces * SHORT_RUN_BYTES
+
+    def _gather(self, frames: IntArray) -> Array:
+        chunks = frames // self.chunk[0]
+        positions = self.table.take(chunks, axis=0)
+        positions += ((frames - chunks * self.chunk[0]) * self.piece_bytes)[:, None]
+        try:
+            pieces = self._native(self.file.gather(positions.reshape(-1), self.piece_bytes))
+        except DataError as error:
+            raise self._placed(error, frames[0]) from error
+        # From [frame, which chunk..., where in it...] to [frame, which, where, which, where...].
+        grid, chunk = self.grid[1:], self.chunk[1:]
+        axes = [axis + shift for axis in range(1, len(grid) + 1) for shift in (0, len(grid))]
+        tiled = pieces.reshape(len(frames), *grid, *chunk).transpose(0, *axes)
+        covered = tiled.reshape(len(frames), *(a * b for a, b in zip(grid, chunk, strict=True)))
+        return np.ascontiguousarray(covered[(slice(None), *map(slice, self.frame_shape))])

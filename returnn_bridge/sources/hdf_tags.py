@@ -1,0 +1,189 @@
+"""The tags of an HDF5 file, read only once they are needed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import h5py
+import numpy as np
+
+from returnn_bridge.core.arrays import offsets_of
+from returnn_bridge.core.errors import DataError
+from returnn_bridge.core.frames import fill_tails
+from returnn_bridge.core.types import Array, IntArray
+from returnn_bridge.sources.cache import cached_arrays, files_key
+from returnn_bridge.sources.hdf_datasets import (
+    decode_text,
+    holds_text,
+    home_of,
+    opened,
+    require_written,
+    stored_bytes_as,
+)
+from returnn_bridge.sources.stored_file import StoredFile
+
+# Picking one batch's tags through h5py costs about as much as loading this many.
+_TAGS_PER_PICK = 1 << 19
+_MOST_PICKED = 2048
+# One longer tag would make every row of the table that wide, so such files get no table.
+_WIDEST_TABLE = 1024
+_SLAB = 1 << 14
+
+# The HDF5 format stores a variable-length string as a reference into a "global heap collection":
+# 16 bytes of header, then objects in the order of their numbers, each padded to 8 bytes.
+_REFERENCE = np.dtype([("size", "<u4"), ("collection", "<i8"), ("number", "<u4")])
+_HEADER_BYTES = 16
+
+
+class HdfTags:
+    """Reads like a unicode array.
+
+    The first few batches of a large file pick their own tags, so that training starts at once.
+    After that all tags are held as a table of bytes, which processes share if it is large.
+    """
+
+    def __init__(self, file: StoredFile, dataset: h5py.Dataset):
+        if dataset.ndim != 1 or (dataset.size and not holds_text(dataset)):
+            cause = f"{dataset.name!r} must list strings, but is {dataset.dtype} {dataset.shape}"
+            raise DataError(cause, file=file.path)
+        self.file = home_of(file, dataset)
+        require_written(self.file, dataset)
+        self.name: str = dataset.name
+        self.count = len(dataset)
+        self._picks_left = self.count // _TAGS_PER_PICK
+        self._table: tuple[Array, bool] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_table": None}
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: IntArray) -> Array:
+        if not len(index):
+            return np.array([], np.str_)
+        if self._table is None:
+            if self._picks_left > 0 and len(index) <= _MOST_PICKED:
+                self._picks_left -= 1
+                return self._pick(index)
+            self._table = self._load()
+        table, is_ascii = self._table
+        if not len(table):
+            return self._pick(index)
+        raw = table.take(index)
+        if is_ascii:
+            return raw.view(np.uint8).astype(np.uint32).view(f"U{raw.itemsize}")
+        return self._decode(raw, index)
+
+    def _pick(self, index: IntArray) -> Array:
+        wanted, of_row = np.unique(index, return_inverse=True)
+        with opened(self.file) as root:
+            raw = _read_rows(root[self.name], wanted)
+        return self._decode(raw, wanted)[of_row]
+
+    def _decode(self, raw: Array, index: IntArray) -> Array:
+        values = raw.tolist()
+        try:
+            return np.array([value.partition(b"\0")[0].decode() for value in values], np.str_)
+        except UnicodeDecodeError:
+            for value, row in zip(values, index.tolist(), strict=True):
+                decode_text(value, self.file, "the tag", f"sequence number {row}")
+            raise
+
+    def _load(self) -> tuple[Array, bool]:
+        if self.count < _TAGS_PER_PICK:
+            stored = self._build_table()
+        else:
+            self.file.check()
+            key = files_key([self.file.path], self.name)
+            stored = cached_arrays("hdf-tags-1", key, self._build_table)
+        return stored["table"], bool(stored["is_ascii"][0])
+
+    def _build_table(self) -> dict[str, Array]:
+        with opened(self.file) as root:
+            dataset = root[self.name]
+            table = _from_heap(self.file, dataset) if dataset.dtype.kind == "O" else _fixed(dataset)
+        is_ascii = table.view(np.uint8).max(initial=0) < 128
+        return {"table": table, "is_ascii": np.array([is_ascii])}
+
+
+def _read_rows(dataset: h5py.Dataset, rows: IntArray) -> Array:
+    """Ascending rows. Selecting by list takes quadratic time in HDF5, so many go by slabs."""
+    if len(rows) <= _MOST_PICKED:
+        return np.asarray(dataset[rows])
+    groups = np.split(rows, np.flatnonzero(np.diff(rows // _SLAB)) + 1)
+    return np.concatenate([dataset[own[0] : own[-1] + 1][own - own[0]] for own in groups])
+
+
+def _fixed(dataset: h5py.Dataset) -> Array:
+    """Fixed-length strings, each cut at its first NUL, without unused columns."""
+    slabs = []
+    for begin in range(0, len(dataset), _SLAB):
+        slab = dataset[begin : begin + _SLAB]
+        codes = slab.view(np.uint8).reshape(len(slab), -1)
+        used = codes.reshape(-1) != 0
+        resumes = used[1:] > used[:-1]
+        resumes[slab.itemsize - 1 :: slab.itemsize] = False  # there the next tag begins
+        if resumes.any():
+            codes *= np.logical_and.accumulate(codes != 0, axis=1)
+        width = slab.itemsize
+        while width > 1 and not codes[:, width - 1].any():
+            width -= 1
+        if width > _WIDEST_TABLE:
+            return np.zeros(0, "S1")
+        slabs.append(slab.astype(f"S{width}"))
+    return np.concatenate(slabs)
+
+
+def _from_heap(file: StoredFile, dataset: h5py.Dataset) -> Array:
+    """Variable-length strings, found by array arithmetic where h5py makes an object of each.
+
+    Positions are worked out as if the heap held nothing else, and checked against each object's
+    header. h5py reads the strings for which that fails.
+    """
+    frames = None
+    if dataset.file.id.get_create_plist().get_sizes() == (8, 8):
+        frames = stored_bytes_as(f"V{_REFERENCE.itemsize}", file, dataset, None)
+    if frames is None:
+        return _as_table(dataset[()])
+    references = frames.joined(np.array([0]), np.array([len(frames)])).view(_REFERENCE)
+    width = max(int(references["size"].max()), 1)
+    if width > _WIDEST_TABLE:
+        return np.zeros(0, "S1")
+    window = _HEADER_BYTES + (width + 7) // 8 * 8
+    positions = _heap_positions(references) + dataset.file.userblock_size
+    np.clip(positions, 0, file.size - window, out=positions)
+    table = np.empty(len(references), f"S{width}")
+    found = np.empty(len(references), bool)
+    for begin in range(0, len(table), _SLAB):
+        rows = slice(begin, begin + _SLAB)
+        sizes = references["size"][rows]
+        objects = file.gather(positions[rows], window)
+        numbers = objects.view("<u2")[:: window // 2]
+        stored_sizes = objects.view("<u8")[1 :: window // 8]
+        found[rows] = (numbers == references["number"][rows]) & (stored_sizes == sizes)
+        table[rows] = np.ndarray(len(sizes), table.dtype, objects, _HEADER_BYTES, (window,))
+        if sizes.min() < width:
+            fill_tails(table[rows].view(np.uint8).reshape(len(sizes), width), sizes, 0)
+    if not found.all():
+        others = np.flatnonzero(~found)
+        table[others] = _read_rows(dataset, others)
+    return table
+
+
+def _heap_positions(references: Array) -> IntArray:
+    collections, numbers = references["collection"], references["number"]
+    keys = (collections << 16) | numbers
+    order: Any = slice(None) if np.all(keys[1:] > keys[:-1]) else np.argsort(keys, kind="stable")
+    collections = collections[order]
+    before = offsets_of(_HEADER_BYTES + (references["size"][order] + 7) // 8 * 8)[:-1]
+    firsts = np.append(0, np.flatnonzero(collections[1:] != collections[:-1]) + 1)
+    bases = collections[firsts] + _HEADER_BYTES - before[firsts]
+    before += bases.repeat(np.diff(firsts, append=len(keys)))
+    keys[order] = before
+    return keys
+
+
+def _as_table(strings: Array) -> Array:
+    too_wide = max(map(len, strings)) > _WIDEST_TABLE
+    return np.zeros(0, "S1") if too_wide else strings.astype(np.bytes_)
