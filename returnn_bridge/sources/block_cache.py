@@ -1,0 +1,185 @@
+"""Decoded blocks of a table, within a bound in bytes."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+import uuid
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from returnn_bridge.core.fingerprints import digest
+from returnn_bridge.core.local import ProcessLocal
+from returnn_bridge.sources.arrow_columns import ArrowColumn
+from returnn_bridge.sources.shared_blocks import SharedBlocks, clean_up_after_workers
+from returnn_bridge.sources.table_store import TableStore
+
+log = logging.getLogger("returnn_bridge")
+
+Columns = dict[str, ArrowColumn]
+Key = tuple[int, tuple[str, ...]]
+
+# Smaller blocks are decoded as quickly as they are mapped.
+_SHARE_FROM_BYTES = 64 << 10
+# A process may hold only so many mappings, whatever their size.
+_MOST_BLOCKS = 4096
+_THREAD_LOCKS = 64
+
+
+@dataclass
+class _Entry:
+    columns: Columns
+    size: int
+    shared_as: str | None
+
+
+class BlockCache:
+    """Keeps the latest blocks. Threads, and workers of one parent, decode each only once."""
+
+    def __init__(self, store: TableStore, limit: int, convert: Callable[[pa.Table], Columns]):
+        self.store = store
+        self.limit = limit
+        self.convert = convert
+        self.token = uuid.uuid4().hex
+        self._local = ProcessLocal(self._start)
+        if store.compressed:
+            clean_up_after_workers(os.getpid())
+
+    def fetch(self, blocks: Sequence[int], names: Sequence[str]) -> Iterator[tuple[int, Columns]]:
+        """These columns of each block, in the order in which they become available."""
+        local = self._local.get()
+        pending = [(block, tuple(names)) for block in blocks]
+        # First what is at hand, before it is evicted; last what another reader is decoding.
+        for attempt in (local.held, local.decoded_if_free, local.decoded):
+            missing = []
+            for key in pending:
+                columns = attempt(key)
+                if columns is None:
+                    missing.append(key)
+                else:
+                    yield key[0], columns
+            pending = missing
+
+    def served(self, rows: int) -> None:
+        """Count delivered rows, and warn once if far more have been decoded again for them."""
+        local = self._local.get()
+        local.rows_served += rows if local.blocks_again else 0
+        if (
+            local.blocks_again >= 8
+            and local.rows_again > 8 * local.rows_served
+            and not local.warned
+        ):
+            local.warned = True
+            warnings.warn(
+                f"{self.store.describe()}: {local.rows_again} rows were decoded again to deliver "
+                f"{local.rows_served}, because this order jumps between more blocks than the cache "
+                "holds; use .shuffle(window=rows) with a window of a few blocks, or raise "
+                f"cache_bytes= (blocks now get {self.limit})",
+                stacklevel=2,
+            )
+
+    def _start(self) -> _Blocks:
+        return _Blocks(self)
+
+
+class _Blocks:
+    """One process's part of the cache."""
+
+    def __init__(self, cache: BlockCache):
+        self.store, self.limit, self.convert = cache.store, cache.limit, cache.convert
+        self.token = cache.token
+        self.entries: OrderedDict[Key, _Entry] = OrderedDict()
+        self.size = 0
+        self.guard = threading.RLock()
+        self.decoding = [threading.Lock() for _ in range(_THREAD_LOCKS)]
+        self.shared: SharedBlocks | None = None
+        self.seen: set[Key] = set()
+        self.blocks_again = self.rows_again = self.rows_served = 0
+        self.warned = False
+
+    def held(self, key: Key) -> Columns | None:
+        with self.guard:
+            entry = self.entries.get(key)
+            if entry is None:
+                return self._from_sibling(key)
+            self.entries.move_to_end(key)
+            if self.shared and entry.shared_as and not self.shared.touch(entry.shared_as):
+                self._drop(key)
+        self.store.check(key[0])
+        return entry.columns
+
+    def decoded_if_free(self, key: Key) -> Columns | None:
+        return self.decoded(key, wait=False)
+
+    def decoded(self, key: Key, wait: bool = True) -> Columns | None:
+        shared, lock = self._shared_for(key), self.decoding[key[0] % _THREAD_LOCKS]
+        if not lock.acquire(wait):
+            return None
+        with ExitStack() as stack:
+            stack.callback(lock.release)
+            if shared and not stack.enter_context(shared.claim(key[0], wait)):
+                return None
+            if (columns := self.held(key)) is not None:
+                return columns
+            table = self._decode(key)
+            if shared:
+                shared.store(_file_name(key), table)
+            return self._from_sibling(key) or self._keep(key, table, None)
+
+    def _decode(self, key: Key) -> pa.Table:
+        table = self.store.read_block(*key)
+        if self.store.compressed:
+            log.debug("decoded block %d of %s", key[0], self.store.describe())
+            if key in self.seen:
+                self.blocks_again += 1
+                self.rows_again += len(table)
+            self.seen.add(key)
+        return table
+
+    def _from_sibling(self, key: Key) -> Columns | None:
+        shared = self._shared_for(key)
+        table = shared.load(name := _file_name(key)) if shared else None
+        if shared is None or table is None:
+            return None
+        shared.touch(name)
+        return self._keep(key, table, name)
+
+    def _shared_for(self, key: Key) -> SharedBlocks | None:
+        store = self.store
+        size = sum(store.column_bytes[name] for name in key[1]) // (len(store.offsets) - 1)
+        if not store.compressed or size < _SHARE_FROM_BYTES:
+            return None
+        with self.guard:
+            if self.token:
+                self.shared, self.token = SharedBlocks.of_siblings(self.token, self.limit), ""
+        return self.shared
+
+    def _keep(self, key: Key, table: pa.Table, shared_as: str | None) -> Columns:
+        columns = self.convert(table)
+        # Views of a mapped file or of memory cost only their offsets.
+        size = sum(c.nbytes if self.store.compressed else 16 * len(table) for c in columns.values())
+        with self.guard:
+            for other, entry in list(self.entries.items()) if self.shared else ():
+                # A mapping would keep the memory of a block that a sibling has evicted.
+                if self.shared and entry.shared_as and not self.shared.has(entry.shared_as):
+                    self._drop(other)
+            self._drop(key)
+            self.entries[key] = _Entry(columns, size, shared_as)
+            self.size += size
+            while len(self.entries) > (1 if self.size > self.limit else _MOST_BLOCKS):
+                self._drop(next(iter(self.entries)))
+        return columns
+
+    def _drop(self, key: Key) -> None:
+        if key in self.entries:
+            self.size -= self.entries.pop(key).size
+
+
+def _file_name(key: Key) -> str:
+    return f"{key[0]}-{digest(key[1])}"

@@ -1,0 +1,115 @@
+"""Samples to one Parquet file: a row each, with a column for each key."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from returnn_bridge.core.checks import one_of, whole_number
+from returnn_bridge.core.errors import DataError
+from returnn_bridge.core.fields import Field
+from returnn_bridge.core.ragged import Ragged
+from returnn_bridge.core.rows import Rows
+from returnn_bridge.core.types import TAG, PathLike
+from returnn_bridge.sources.arrow_columns import field_of
+from returnn_bridge.sources.parquet import METADATA_KEY, METADATA_VERSION
+from returnn_bridge.writing.arrow_tables import COMPRESSIONS, conformed, regrouped, table_of
+from returnn_bridge.writing.atomic import atomic_file
+from returnn_bridge.writing.inputs import fields_of, row_blocks
+
+_GROUP_BYTES = 32 << 20
+
+
+def write_parquet(
+    data: Any,
+    path: PathLike,
+    *,
+    rows_per_group: int | None = None,
+    compression: str | None = "zstd",
+    overwrite: bool = False,
+) -> int:
+    """Write one pass over ``data``, and return the number of rows.
+
+    Row groups hold about 32 MiB unless ``rows_per_group`` is given. The first group sets the
+    columns and their types; a key that a later sample lacks is written as null.
+    """
+    one_of("compression", compression, COMPRESSIONS)
+    if rows_per_group is not None:
+        rows_per_group = whole_number("rows_per_group", rows_per_group)
+    frames = _FrameShapes()
+    declared, count = fields_of(data), 0
+    with atomic_file(path, overwrite=overwrite) as draft, ExitStack() as stack, _naming(path):
+        tables = map(table_of, frames.watch(row_blocks(data)))
+        writer = None
+        for group in regrouped(tables, rows_per_group, _GROUP_BYTES):
+            if writer is None:
+                schema = group.schema
+                writer = stack.enter_context(open_writer(draft, schema, compression))
+            writer.write_table(conformed(group, schema), row_group_size=len(group))
+            count += len(group)
+        if writer is None:
+            schema = pa.schema({TAG: pa.string()})
+            writer = stack.enter_context(open_writer(draft, schema, compression))
+        writer.add_key_value_metadata({METADATA_KEY: _metadata(schema, frames.shapes, declared)})
+    return count
+
+
+def open_writer(path: PathLike, schema: pa.Schema, compression: str | None) -> pq.ParquetWriter:
+    # With checksums, a flipped bit is an error and not another number.
+    return pq.ParquetWriter(
+        path, schema, compression=compression or "none", write_page_checksum=True
+    )
+
+
+@contextmanager
+def _naming(path: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except pa.ArrowNotImplementedError as error:
+        raise DataError(f"Parquet cannot hold these values: {error}", file=path) from error
+
+
+class _FrameShapes:
+    """The axes after time of each key, with None where samples differ."""
+
+    def __init__(self) -> None:
+        self.shapes: dict[str, list[int | None]] = {}
+
+    def watch(self, blocks: Iterable[Rows]) -> Iterator[Rows]:
+        for rows in blocks:
+            for key, column in rows.columns.items():
+                if isinstance(column, Ragged):
+                    self._note(key, column.frame_shape)
+                elif column.dtype.kind == "O":
+                    for value in column:
+                        self._note(key, value.shape[1:] if isinstance(value, np.ndarray) else None)
+            yield rows
+
+    def _note(self, key: str, shape: tuple[int, ...] | None) -> None:
+        if shape is not None:
+            known = self.shapes.setdefault(key, list(shape))
+            self.shapes[key] = [a if a == b else None for a, b in zip(known, shape, strict=False)]
+
+
+def _metadata(
+    schema: pa.Schema, frames: Mapping[str, list[int | None]], declared: Mapping[str, Field]
+) -> str:
+    entries = {}
+    for column in schema:
+        field, source = field_of(column.type), declared.get(column.name)
+        if field.dtype in ("str", "object"):
+            continue
+        frame = frames.get(column.name, field.shape[1:])
+        entry: dict[str, Any] = {"dtype": field.dtype, "shape": [*field.shape[:1], *frame]}
+        if source is not None and source.classes is not None and "int" in field.dtype:
+            entry["classes"] = int(source.classes)
+        if source is not None and source.labels is not None:
+            entry["labels"] = [str(label) for label in source.labels]
+        entries[column.name] = entry
+    return json.dumps({"version": METADATA_VERSION, "fields": entries})
