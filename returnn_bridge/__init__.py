@@ -18,6 +18,7 @@ _HOMES = {
     "core.rows": ("Rows",),
     "core.source": ("Source",),
     "core.stage": ("Context", "Stage"),
+    "transforms.vocabularies": ("Vocabulary", "load_vocabulary"),
     "pipes.datapipe": ("Pipe",),
     "pipes.epochs": ("SharedEpoch",),
     "pipes.map_pipe": ("MapPipe",),

@@ -42,6 +42,9 @@ class WrapperSource(Source):
     def lengths(self, key: str) -> IntArray | None:
         return self.inner.lengths(key)
 
+    def shapes(self, key: str) -> IntArray | None:
+        return self.inner.shapes(key)
+
     def sort_lengths(self) -> IntArray | None:
         return self.inner.sort_lengths()
 
@@ -99,6 +102,9 @@ class PlanSource(Source):
 
     def lengths(self, key: str) -> IntArray | None:
         return self._of_rows(self.plan.source.lengths(key))
+
+    def shapes(self, key: str) -> IntArray | None:
+        return self._of_rows(self.plan.source.shapes(key))
 
     def sort_lengths(self) -> IntArray | None:
         return self._of_rows(self.plan.source.sort_lengths())

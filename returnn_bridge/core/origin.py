@@ -29,6 +29,10 @@ class Origin:
     def reset(self, epoch: int) -> None:
         """Prepare this process's copy of a wrapped object for an epoch, before it is read."""
 
+    @property
+    def needs_reset(self) -> bool:
+        return type(self).reset is not Origin.reset
+
     def describe(self) -> str:
         """One line for ``explain()`` and for errors."""
         return type(self).__name__

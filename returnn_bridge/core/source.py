@@ -70,6 +70,10 @@ class Source(Origin, ABC):
         """Every sequence's length under ``key``; None if only reading tells, or there is none."""
         return None
 
+    def shapes(self, key: str) -> IntArray | None:
+        """Every value's shape under ``key``, a row each, filled up with -1; None if unknown."""
+        return None
+
     def sort_lengths(self) -> IntArray | None:
         """What orderings sort by: ``data``, or else the alphabetically first sequence key."""
         if type(self).lengths is Source.lengths:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,7 +22,9 @@ class Context:
     """What a stage may know besides its input."""
 
     seed: int = 0
+    #: Before a ``partition_epoch`` this is the full epoch's number; ``pass_epoch`` is the loop's.
     epoch: int = 1
+    pass_epoch: int = 1
     #: The stage's name, and how many stages of that name come before it.
     stage: str = ""
     ordinal: int = 0
@@ -62,11 +65,16 @@ class Unfinished:
 class BaseStage:
     """What both kinds of stage share. As a dataclass, a stage describes itself by its fields."""
 
+    #: It adds no key, so a later stage's keys can be checked against the source's at once.
+    keeps_keys: ClassVar[bool] = False
+
     @property
     def name(self) -> str:
-        return "".join(f"_{c.lower()}" if c.isupper() else c for c in type(self).__name__).strip(
-            "_"
-        )
+        return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(self).__name__).lower().strip("_")
+
+    def named_keys(self) -> Sequence[str]:
+        """The keys that the user named in the settings, so that a misspelt one is caught early."""
+        return ()
 
     def describe(self) -> str:
         """The stage with its settings. A saved state resumes only under the same description."""
@@ -104,19 +112,27 @@ class Stage(BaseStage, ABC):
         """The keys whose lengths the stage uses; None for every key with a time axis."""
         return None
 
+    def named_keys(self) -> Sequence[str]:
+        return self.length_keys() or ()
+
     def can_plan(self, plan: Plan) -> bool:
         """Whether the source tells, before reading, all that the stage needs."""
         keys = self.length_keys()
         if keys is None:
-            if plan.source.sort_lengths() is None and not plan.source.declares_fields:
+            # Asking a source without lengths for its keys would read a sequence for nothing.
+            if not plan.source.declares_fields and plan.source.sort_lengths() is None:
                 return False
             keys = plan.sequence_keys()
         return all(plan.source.lengths(key) is not None for key in keys)
 
     @property
-    def window_size(self) -> int:
-        """How many new items the stage gets at a time after reading."""
-        return 4096
+    def window_size(self) -> int | None:
+        """How many new items the stage gets at a time after reading; None if any number will do."""
+        return None if self.per_row else 4096
+
+    def window_for(self, batched: bool) -> int | None:
+        """:attr:`window_size`, for a stage whose window depends on whether items are batches."""
+        return self.window_size
 
     @property
     def flush_every(self) -> int | None:
@@ -127,8 +143,11 @@ class Stage(BaseStage, ABC):
         """
         return None
 
-    def split_at_reading(self) -> tuple[Stage | None, Stage]:
-        """For a stage that must wait for reading: a part that can run before, and the rest."""
+    def split_at_reading(self) -> tuple[Stage | None, Stage | None]:
+        """For a stage that stands after reading: a part to run before it, and one to run after.
+
+        A stage that makes no sense on windows raises a ConfigError here.
+        """
         return None, self
 
     def upstream_epoch(self, epoch: int) -> int:

@@ -8,9 +8,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
-from returnn_bridge.core.errors import DataError
+from returnn_bridge.core.errors import ConfigError, DataError
 from returnn_bridge.core.fingerprints import digest
 from returnn_bridge.core.origin import Origin
+from returnn_bridge.core.source import Source
 
 log = logging.getLogger("returnn_bridge")
 
@@ -44,6 +45,13 @@ class Stream(Origin, ABC):
                 f"had read {position}: it is not the data that the state was saved from"
             )
         return items
+
+    def random_access(self) -> Source:
+        """The same data by position, for the few streams that allow it."""
+        raise ConfigError(
+            f"{self.describe()} can only be read from front to back, and this needs random "
+            "access; pass it to rb.pipe, or collect it in a list or a file first"
+        )
 
     def fingerprint(self) -> str:
         return digest(type(self).__name__, self.sharded)

@@ -41,7 +41,9 @@ def files_key(paths: Iterable[PathLike], *settings: Any) -> str:
     return digest(states, settings)
 
 
-def cached_arrays(kind: str, key: str, build: Callable[[], Mapping[str, Array]]) -> dict[str, Array]:
+def cached_arrays(
+    kind: str, key: str, build: Callable[[], Mapping[str, Array]]
+) -> dict[str, Array]:
     """The arrays stored under ``kind`` and ``key``, built and stored first if need be.
 
     Stored arrays are mapped read-only, so processes share them. ``kind`` should end in a version

@@ -57,6 +57,15 @@ class ConcatSource(Source):
             self._lengths[key] = self._joined(lambda part: part.lengths(key))
         return self._lengths[key]
 
+    def shapes(self, key: str) -> IntArray | None:
+        parts = [shapes for part in self._filled if (shapes := part.shapes(key)) is not None]
+        if len(parts) < len(self._filled):
+            return None
+        rank = max(part.shape[1] for part in parts)
+        return np.concatenate(
+            [np.pad(p, ((0, 0), (0, rank - p.shape[1])), constant_values=-1) for p in parts]
+        )
+
     def sort_lengths(self) -> IntArray | None:
         return self._joined(lambda part: part.sort_lengths())
 
@@ -125,7 +134,11 @@ def common_fields(sources: Sequence[Source]) -> dict[str, Field]:
 
 
 def _merge(one: Field, other: Field) -> Field | None:
-    if (one.dtype, len(one.shape), one.shape[1:]) != (other.dtype, len(other.shape), other.shape[1:]):
+    if (one.dtype, len(one.shape), one.shape[1:]) != (
+        other.dtype,
+        len(other.shape),
+        other.shape[1:],
+    ):
         return None
     if None not in (one.classes, other.classes) and one.classes != other.classes:
         return None

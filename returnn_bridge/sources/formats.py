@@ -10,7 +10,6 @@ import importlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,28 +17,9 @@ from returnn_bridge.core.checks import call_with_options, one_of
 from returnn_bridge.core.errors import DataError
 from returnn_bridge.core.source import Source
 from returnn_bridge.core.types import PathLike
-from returnn_bridge.sources.paths import expand, is_remote
-
-
-@dataclass(frozen=True)
-class Probe:
-    """One file that stands for all, with what the caller asked for."""
-
-    path: Path
-    options: Mapping[str, Any]
-
-    @cached_property
-    def head(self) -> bytes:
-        if not self.path.is_file():
-            raise DataError("is not a regular file", file=self.path)
-        try:
-            with self.path.open("rb") as file:
-                return file.read(4096)
-        except OSError as error:
-            raise DataError(f"cannot be read: {error.strerror}", file=self.path) from error
-
-    def asks(self, *options: str) -> bool:
-        return any(self.options.get(option) is not None for option in options)
+from returnn_bridge.sources import probes
+from returnn_bridge.sources.paths import Files, absolute, expand, is_remote
+from returnn_bridge.sources.probes import Probe
 
 
 @dataclass(frozen=True)
@@ -53,9 +33,17 @@ class Format:
     claims: Callable[[Probe], bool] | None = None
     #: Its files may lie beside another format's in a folder, as notes or manifests.
     minor: bool = False
+    #: Takes a folder as a whole.
+    owns_folder: Callable[[Path], bool] | None = None
+    #: Its opener gets the paths as the user wrote them.
+    finds_files: bool = False
 
     def has_suffix(self, path: Path) -> bool:
         return path.name.lower().endswith(self.suffixes)
+
+    def takes_folder(self, path: PathLike) -> bool:
+        folder = absolute(path)
+        return self.owns_folder is not None and os.path.isdir(folder) and self.owns_folder(folder)
 
     def open(self, files: Any, options: Mapping[str, Any]) -> Source:
         module, function = self.opener.split(":")
@@ -64,49 +52,46 @@ class Format:
         return source
 
 
-_RECORDS = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
-_RECORDS += tuple(f"{suffix}.gz" for suffix in _RECORDS)
 _AUDIO = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".sph", ".aiff", ".aif", ".au", ".caf", ".w64")
 _IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
-_NPY_MAGIC = b"\x93NUMPY"
-#: The file with which a tokenisation job describes its output folder.
-TOKEN_FOLDER_MARK = "tokens.json"
-
-
-def _holds_tokens(probe: Probe) -> bool:
-    headerless = probe.path.suffix in (".npy", ".bin") and not probe.head.startswith(_NPY_MAGIC)
-    return headerless and probe.asks("dtype")
-
-
-def _lists_audio(probe: Probe) -> bool:
-    return probe.path.name.lower().endswith(_RECORDS) and probe.asks("audio_column")
-
-
-def _names_a_caption_list(probe: Probe) -> bool:
-    lines = probe.head.strip().splitlines() if probe.path.suffix.lower() == ".txt" else []
-    return len(lines) == 1 and b"," in lines[0] and lines[0].rstrip(b'" ').endswith(b".json")
-
 
 FORMATS = (
-    Format("tokens", "token_files:open_tokens", (".bin",), claims=_holds_tokens),
-    Format("token_folder", "token_folder:open_token_folder"),
-    Format("audio_manifest", "audio_manifests:open_audio_manifest", (".scp",), (), _lists_audio),
-    Format("video_captions", "video_captions:open_video_captions", claims=_names_a_caption_list),
+    Format(
+        "tokens", "token_files:open_tokens", (".bin",), claims=probes.holds_tokens, finds_files=True
+    ),
+    Format(
+        "token_folder",
+        "token_folder:open_token_folder",
+        owns_folder=probes.is_token_folder,
+        finds_files=True,
+    ),
+    Format(
+        "huggingface",
+        "huggingface:open_saved_dataset",
+        owns_folder=probes.is_saved_dataset,
+        finds_files=True,
+    ),
+    Format(
+        "audio_manifest", "audio_manifests:open_audio_manifest", (".scp",), (), probes.lists_audio
+    ),
+    Format(
+        "video_captions", "video_captions:open_video_captions", claims=probes.names_a_caption_list
+    ),
     Format("prompts", "prompts:open_prompts"),
     Format("validation", "validation_sets:open_validation_set"),
     Format("hdf", "hdf:open_hdf", (".hdf", ".hdf5", ".h5"), (b"\x89HDF\r\n\x1a\n",)),
-    Format("numpy", "numpy_files:open_numpy", (".npy", ".npz"), (_NPY_MAGIC,)),
+    Format("numpy", "numpy_files:open_numpy", (".npy", ".npz"), (probes.NPY_MAGIC,)),
     Format("parquet", "parquet:open_parquet", (".parquet", ".pq"), (b"PAR1",)),
-    Format("arrow", "arrow:open_arrow", (".arrow", ".feather", ".ipc"), (b"ARROW1",)),
-    Format("oggzip", "oggzip:open_oggzip", (".zip",)),
+    Format("arrow", "arrow:open_arrow", (".arrow", ".arrows", ".feather", ".ipc"), (b"ARROW1",)),
+    Format("oggzip", "oggzip:open_oggzip", (".zip",), owns_folder=probes.is_unpacked_oggzip),
     Format("sprint", "sprint_cache:open_sprint_cache", (".cache", ".bundle"), (b"SP_ARC1\0",)),
-    Format("numpy_dump", "numpy_dump:open_numpy_dump"),
+    Format("numpy_dump", "numpy_dump:open_numpy_dump", finds_files=True),
     Format("text_dict", "text_dict:open_text_dict"),
     Format("bliss", "bliss:open_bliss", (".xml", ".xml.gz"), minor=True),
     Format("audio", "audio_files:open_audio_files", _AUDIO, (b"fLaC", b"OggS", b"NIST_1A")),
     Format("video", "video_files:open_video_files", (".mp4", ".mkv", ".webm", ".mov", ".avi")),
     Format("images", "image_files:open_image_files", _IMAGES),
-    Format("records", "records:open_records", _RECORDS, minor=True),
+    Format("records", "records:open_records", probes.RECORDS, minor=True),
     Format("text", "text:open_text", (".txt", ".txt.gz", ".text"), minor=True),
 )
 BY_NAME = {entry.name: entry for entry in FORMATS}
@@ -118,20 +103,23 @@ def open_paths(
     """The source for a file, folder, glob or list of them; ``format`` overrides detection."""
     named = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     chosen = None if format is None else BY_NAME[one_of("format", format, BY_NAME)]
-    if chosen is None and len(named) == 1 and Path(named[0], TOKEN_FOLDER_MARK).is_file():
-        chosen = BY_NAME["token_folder"]
+    if chosen is None:
+        chosen = next((f for f in FORMATS if any(map(f.takes_folder, named))), None)
     if chosen is None and ("eos" in options or any(map(is_remote, named))):
         chosen = BY_NAME["tokens"]
-    if chosen is not None and chosen.name in ("tokens", "token_folder", "numpy_dump"):
-        return chosen.open(named, options)  # these find their files themselves
-    files = [file for path in named for file in _data_files(path, chosen)]
+    if chosen is not None and chosen.finds_files:
+        return chosen.open(named, options)
+    files = Files(file for path in named for file in _data_files(path, chosen))
+    files.from_pattern = not all(os.path.isfile(absolute(path)) for path in named)
     return (chosen or _detect(Probe(files[0], options))).open(files, options)
 
 
 def _data_files(path: PathLike, chosen: Format | None) -> list[Path]:
     """The files that ``path`` names; of a folder's, only those of its one main format."""
+    if chosen is not None and chosen.takes_folder(path):
+        return [absolute(path)]
     files = expand(path)
-    if not Path(path).expanduser().is_dir():
+    if not os.path.isdir(absolute(path)):
         return files
     files = [file for file in files if not _is_note(file)] or files
     present = [entry for entry in FORMATS if any(map(entry.has_suffix, files))]

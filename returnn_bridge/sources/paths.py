@@ -14,10 +14,21 @@ from returnn_bridge.core.types import PathLike
 _NUMBER = re.compile(r"([0-9]+)")
 
 
+class Files(list[Path]):
+    """The files that a format opens."""
+
+    #: They came from a folder or a glob, however few there are.
+    from_pattern = False
+
+
 def natural_key(path: PathLike) -> tuple[list[str | int], str]:
     """Sorts ``part-2`` before ``part-10``."""
     text = os.fspath(path)
     return [int(part) if at % 2 else part for at, part in enumerate(_NUMBER.split(text))], text
+
+
+def absolute(path: PathLike) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))
 
 
 def is_remote(path: PathLike) -> bool:

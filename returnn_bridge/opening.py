@@ -1,0 +1,180 @@
+"""The public functions that take anything. All below this module takes sources."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from returnn_bridge.core.checks import call_with_options, function
+from returnn_bridge.core.errors import ConfigError
+from returnn_bridge.core.source import Source
+from returnn_bridge.core.stream import Stream
+from returnn_bridge.pipes.chain import DEFAULT_MAX_ERRORS, Chain, ResetCallback
+from returnn_bridge.pipes.chain_source import as_source
+from returnn_bridge.pipes.epochs import Passes
+from returnn_bridge.sources.concat import ConcatSource
+from returnn_bridge.sources.formats import open_paths
+from returnn_bridge.sources.join import JoinSource, LengthRatios
+from returnn_bridge.sources.repeats import repeated_paths
+
+if TYPE_CHECKING:
+    from returnn_bridge.pipes.datapipe import Pipe
+    from returnn_bridge.pipes.map_pipe import MapPipe
+
+
+def pipe(
+    x: Any,
+    *,
+    seed: int = 0,
+    epoch: Any = None,
+    reset_callback: ResetCallback | None = None,
+    on_error: str = "raise",
+    max_errors: int = DEFAULT_MAX_ERRORS,
+    **options: Any,
+) -> Pipe:
+    """An IterDataPipe over paths, a RETURNN dataset dict, a source or an existing dataset.
+
+    Each pass is the next epoch, unless ``epoch`` fixes a number or is a counter with a ``value``.
+    ``reset_callback(dataset, epoch)`` replaces the default reset of a wrapped object. With
+    ``on_error="skip"``, up to ``max_errors`` bad sequences an epoch are logged and left out.
+    ``options`` go to the source.
+    """
+    from returnn_bridge.pipes.datapipe import Pipe
+
+    chain = open_chain(x, **options)
+    if reset_callback is not None:
+        chain = replace(chain, reset_callback=function("reset_callback", reset_callback))
+    if on_error != "raise":
+        chain = replace(chain, on_error=on_error, max_errors=max_errors)
+    elif max_errors != DEFAULT_MAX_ERRORS:
+        raise ConfigError("max_errors has no effect without on_error='skip'")
+    passes = x._passes.fresh() if isinstance(x, Pipe) and epoch is None else Passes(epoch)
+    return Pipe(replace(chain, seed=seed or chain.seed), passes)
+
+
+def map_pipe(x: Any, **options: Any) -> MapPipe:
+    """A MapDataPipe over the same things as :func:`pipe`: a position or a tag gives a sample."""
+    from returnn_bridge.pipes.map_pipe import MapPipe
+
+    return MapPipe(open_source(x, **options))
+
+
+def open_source(x: Any, **options: Any) -> Source:
+    """The data without a pipe. It must allow random access."""
+    if _is_returnn_dataset(x):
+        return call_with_options("a RETURNN dataset", _compat().corpus_of, x, **options)
+    return as_source(open_chain(x, **options))
+
+
+def join(
+    sources: Mapping[str, Any],
+    keys: Mapping[str, tuple[str, str]] | None = None,
+    missing: str = "error",
+    *,
+    length_ratio: LengthRatios | None = None,
+) -> Source:
+    """Match sources by tag; the first sets order and tags.
+
+    ``keys`` maps each output key to ``(name, stream)``. ``missing="drop"`` keeps the tags that all
+    have. ``length_ratio={(a, b): (least, most)}`` checks each sequence's length under ``a``
+    divided by that under ``b``.
+    """
+    if not isinstance(sources, Mapping):
+        raise ConfigError(f"join takes a dict from names to data, not {type(sources).__name__}")
+    # Only the first child's own ordering counts; the others are looked up in their whole corpus.
+    opened = {
+        name: open_source(x) if number else as_source(open_chain(x))
+        for number, (name, x) in enumerate(sources.items())
+    }
+    return JoinSource(opened, keys, missing, length_ratio)
+
+
+def concat(sources: Sequence[Any]) -> Source:
+    """The sources end to end."""
+    return ConcatSource(_open_each("concat", sources))
+
+
+def mix(
+    sources: Sequence[Any], weights: Sequence[float] | None = None, size: int | None = None
+) -> Source:
+    """Draw ``size`` sequences an epoch, from each source in proportion to its weight.
+
+    Each source runs through all its sequences, in a new random order each time, before any comes
+    again; that cycle goes on across epochs. ``weights`` default to equal shares, and ``size`` to
+    the sum of the sources' sizes.
+    """
+    from returnn_bridge.sources.mix import MixSource
+
+    return MixSource(_open_each("mix", sources), weights, size)
+
+
+def open_chain(x: Any, **options: Any) -> Chain:
+    """What :func:`pipe` wraps, without importing torch."""
+    if _is_instance(x, "returnn_bridge.pipes.datapipe", "Pipe"):
+        return call_with_options("a pipe", lambda given: given._chain, x, **options)
+    if _is_returnn_dataset(x):
+        return call_with_options("a RETURNN dataset", _compat().chain_of, x, **options)
+    return Chain(_open_origin(x, options))
+
+
+def _open_origin(x: Any, options: Mapping[str, Any]) -> Source | Stream:
+    if _is_instance(x, "returnn_bridge.pipes.map_pipe", "MapPipe"):
+        x = x.source
+    if isinstance(x, Source | Stream):
+        return call_with_options("a source that is open already", lambda given: given, x, **options)
+    x = repeated_paths(x) or x
+    if _are_paths(x):
+        return open_paths(x, **options)
+    if isinstance(x, Mapping) and x and all(map(_are_paths, x.values())):
+        from returnn_bridge.sources.text import open_parallel_text
+
+        return call_with_options("parallel text", open_parallel_text, x, **options)
+    if _is_instance(x, "pyarrow", "Table"):
+        from returnn_bridge.sources.arrow import open_table
+
+        return call_with_options("an Arrow table", open_table, x, **options)
+    from returnn_bridge.sources.in_memory import open_in_memory
+
+    source = open_in_memory(x, **options)
+    if source is None and "datasets" in sys.modules:
+        from returnn_bridge.sources.huggingface import open_huggingface
+
+        source = open_huggingface(x, **options)
+    if source is not None:
+        return source
+    from returnn_bridge.pipes.objects import open_object
+
+    return open_object(x, **options)
+
+
+def _are_paths(x: Any) -> bool:
+    if isinstance(x, list | tuple):
+        return bool(x) and all(isinstance(entry, str | os.PathLike) for entry in x)
+    return isinstance(x, str | os.PathLike)
+
+
+def _is_returnn_dataset(x: Any) -> bool:
+    """A config dict, or one of compat's datasets."""
+    if isinstance(x, Mapping):
+        return isinstance(x.get("class"), str | type)
+    return _is_instance(x, "returnn_bridge.compat.dataset", "Dataset")
+
+
+def _is_instance(x: Any, module: str, name: str) -> bool:
+    """Without importing the module: if nobody has, there is no such object."""
+    return module in sys.modules and isinstance(x, getattr(sys.modules[module], name))
+
+
+def _compat() -> Any:
+    from returnn_bridge.compat import config
+
+    return config
+
+
+def _open_each(name: str, sources: Iterable[Any]) -> list[Source]:
+    if not isinstance(sources, list | tuple):
+        raise ConfigError(f"{name} takes a list of data, not {type(sources).__name__}")
+    return [as_source(open_chain(x)) for x in sources]

@@ -1,0 +1,218 @@
+"""From the columns of one batch to a dict of tensors."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from returnn_bridge.core.arrays import object_array
+from returnn_bridge.core.checks import known_keys
+from returnn_bridge.core.columns import ABSENT, Column, column_of
+from returnn_bridge.core.errors import ConfigError, DataError, sequence
+from returnn_bridge.core.fields import is_numeric
+from returnn_bridge.core.frames import fill_tails
+from returnn_bridge.core.ragged import Ragged
+from returnn_bridge.core.rows import Rows
+from returnn_bridge.core.stage import BaseStage
+from returnn_bridge.core.types import TAG, Array
+
+if TYPE_CHECKING:
+    import torch
+
+# torch can do next to nothing with these.
+_WIDENED = {np.dtype(np.uint16): np.dtype(np.int32), np.dtype(np.uint32): np.dtype(np.int64)}
+
+
+@dataclass(frozen=True)
+class Collate(BaseStage):
+    """Each setting is one value for every key with a time axis, or a dict by key.
+
+    Keys of nested dicts are written with dots. ``dtype`` holds names, and as a dict may also name
+    scalar keys.
+    """
+
+    pad: Any = 0
+    dtype: str | Mapping[str, str] | None = None
+    packed: bool | Mapping[str, bool] = False
+    left: bool | Mapping[str, bool] = False
+    multiple: int | Mapping[str, int] = 1
+
+    def named_keys(self) -> Sequence[str]:
+        settings = (self.pad, self.dtype, self.packed, self.left, self.multiple)
+        return [key for setting in settings if isinstance(setting, dict) for key in setting]
+
+    def collate(self, rows: Rows, tally: Counter[str]) -> dict[str, Any]:
+        """``tally`` gains the numbers of frames and of padding frames."""
+        for key in self.named_keys():
+            if key not in rows.columns:
+                known_keys("collate", [key.partition(".")[0]], rows.columns)
+        batch = self._columns(rows.columns, "", rows.tags, tally)
+        batch[TAG] = rows.tags
+        return batch
+
+    def _columns(
+        self, columns: Mapping[str, Column], prefix: str, tags: Array, tally: Counter[str]
+    ) -> dict[str, Any]:
+        batch: dict[str, Any] = {}
+        for key, column in columns.items():
+            path = f"{prefix}{key}"
+            if not isinstance(column, Ragged) and column.dtype.kind == "O":
+                if all(value is ABSENT for value in column):
+                    continue
+                column = _unified(column, path, tags)
+            if not isinstance(column, Ragged):
+                batch[key] = self._without_time(column, path, tags, tally)
+                continue
+            if _setting(self.packed, path, False):
+                values = _cast(column.joined(), self._dtype(path, column.dtype), path, tags)
+                batch[key] = self._tensor(values, path)
+                batch[f"{key}:packed"] = {"gap": 0, "align": 1}
+                frames = cells = len(values)
+            else:
+                values = self._padded(column, path, tags)
+                batch[key] = self._tensor(values, path)
+                frames, cells = int(column.lengths.sum()), len(values) * values.shape[1]
+            batch[f"{key}:seq_len"] = to_tensor(column.lengths.astype(np.int32))
+            tally["frames"] += frames
+            tally["padding_frames"] += cells - frames
+        return batch
+
+    def _padded(self, column: Ragged, path: str, tags: Array) -> Array:
+        fill, left = _setting(self.pad, path, 0), _setting(self.left, path, False)
+        multiple = _setting(self.multiple, path, 1)
+        width = -(-int(column.lengths.max()) // multiple) * multiple
+        dtype = self._dtype(path, column.dtype)
+        if not _holds(dtype, fill):
+            raise ConfigError(
+                f"collate: {path!r} is {dtype}, which cannot hold the pad value {fill!r}; "
+                f"convert it too, for example with dtype={{{path!r}: 'int64'}}"
+            )
+        if fill == 0 or dtype == column.dtype:
+            return _cast(column.padded(fill, width, left=left), dtype, path, tags)
+        values = _cast(column.padded(0, width, left=left), dtype, path, tags)
+        fill_tails(values[:, ::-1] if left else values, column.lengths, fill)
+        return values
+
+    def _without_time(self, column: Array, path: str, tags: Array, tally: Counter[str]) -> Any:
+        if is_numeric(column.dtype):
+            dtype = self._dtype(path, column.dtype, has_time=False)
+            return self._tensor(_cast(column.copy(), dtype, path, tags), path, has_time=False)
+        if column.dtype.kind != "O":
+            return column
+        values = column.tolist()
+        if all(isinstance(value, str) for value in values):
+            return np.array(values, np.str_)
+        if all(isinstance(value, Mapping) for value in values):
+            keys = dict.fromkeys(key for value in values for key in value)
+            nested = {key: column_of([value.get(key, ABSENT) for value in values]) for key in keys}
+            return self._columns(nested, f"{path}.", tags, tally)
+        if all(_is_list_of_dicts(value) and len(value) == len(values[0]) for value in values):
+            return [
+                self._without_time(object_array(entries), f"{path}.{number}", tags, tally)
+                for number, entries in enumerate(zip(*values, strict=True))
+            ]
+        return _stacked(values)
+
+    def _wanted(self, path: str, has_time: bool) -> str | None:
+        return (
+            _setting(self.dtype, path, None) if has_time or isinstance(self.dtype, dict) else None
+        )
+
+    def _dtype(self, path: str, stored: np.dtype[Any], has_time: bool = True) -> np.dtype[Any]:
+        wanted = self._wanted(path, has_time)
+        if wanted is None:
+            return _WIDENED.get(stored, stored)
+        return np.dtype(np.float32 if wanted == "bfloat16" else wanted)
+
+    def _tensor(self, values: Array, path: str, has_time: bool = True) -> torch.Tensor:
+        tensor = to_tensor(values)
+        return tensor.bfloat16() if self._wanted(path, has_time) == "bfloat16" else tensor
+
+
+def to_tensor(values: Array) -> torch.Tensor:
+    import torch
+
+    if values.dtype.kind == "V":  # bfloat16, which torch does not take from NumPy
+        return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(values)
+
+
+def dtype_name(dtype: Any) -> str:
+    """The name of a dtype given as a string, or as NumPy's or torch's type."""
+    name = str(dtype).removeprefix("torch.")
+    if name == "bfloat16":
+        return name
+    try:
+        known = np.dtype(name if str(dtype).startswith("torch.") else dtype)
+    except TypeError:
+        known = np.dtype(object)
+    if not is_numeric(known):
+        raise ConfigError(f"{dtype!r} is not a numeric dtype, such as 'int64' or 'float32'")
+    return known.name
+
+
+def _setting(setting: Any, path: str, default: Any) -> Any:
+    return setting.get(path, default) if isinstance(setting, dict) else setting
+
+
+def _holds(dtype: np.dtype[Any], fill: Any) -> bool:
+    if fill == 0 or dtype.kind not in "biu":
+        return True
+    least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return bool(least <= fill <= most and fill % 1 == 0)
+
+
+def _cast(values: Array, dtype: np.dtype[Any], path: str, tags: Array) -> Array:
+    if values.dtype == dtype:
+        return values
+    if dtype.kind not in "biu" or np.can_cast(values.dtype, dtype):
+        return values.astype(dtype)
+    with np.errstate(invalid="ignore"):
+        converted = values.astype(dtype)
+    changed = converted != values
+    if changed.any():
+        where = np.argwhere(changed)[0]
+        cause = f"{path!r} holds {values[tuple(where)]}, which collate cannot convert to {dtype}"
+        raise DataError(cause, place=sequence(tags[where[0]]) if len(values) == len(tags) else None)
+    return converted
+
+
+def _unified(column: Array, path: str, tags: Array) -> Column:
+    """A numeric column, if the objects are numbers that differ at most in dtype."""
+    values = column.tolist()
+    numeric = [isinstance(v, np.ndarray | np.generic) and is_numeric(v.dtype) for v in values]
+    for row, value in enumerate(values):
+        if value is ABSENT or value is None:
+            found = "is missing" if value is ABSENT else "is null"
+            cause = f"{path!r} {found}; fill it in a .map, or leave the sequence or the key out"
+            raise DataError(cause, place=sequence(tags[row]))
+    if not any(numeric):
+        return column
+    first = values[numeric.index(True)]
+    for row, value in enumerate(values):
+        if not numeric[row] or (value.ndim, value.shape[1:]) != (first.ndim, first.shape[1:]):
+            found = f"has shape {value.shape}" if numeric[row] else f"is {value!r:.60}"
+            cause = (
+                f"{path!r} {found}, but has shape {first.shape} in "
+                f"{sequence(tags[numeric.index(True)])}; only the first axis is padded"
+            )
+            raise DataError(cause, place=sequence(tags[row]))
+    dtype = np.result_type(*{value.dtype for value in values})
+    return column_of([value.astype(dtype, copy=False) for value in values])
+
+
+def _is_list_of_dicts(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and all(type(v) is dict for v in value)
+
+
+def _stacked(values: list[Any]) -> Any:
+    """Tensors of one shape that have no NumPy form as one tensor; anything else as a list."""
+    import torch
+
+    if all(isinstance(v, torch.Tensor) and v.shape == values[0].shape for v in values):
+        return torch.stack(values)
+    return values

@@ -1,0 +1,138 @@
+"""The IterDataPipe."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from torch.utils.data import IterDataPipe, get_worker_info
+
+from returnn_bridge.core.checks import function, one_of
+from returnn_bridge.core.errors import ConfigError
+from returnn_bridge.pipes import stock, surroundings
+from returnn_bridge.pipes.chain import Chain, Sharding
+from returnn_bridge.pipes.epochs import Passes, checked_epoch
+from returnn_bridge.pipes.explaining import explain
+from returnn_bridge.pipes.methods.batching import BatchingMethods
+from returnn_bridge.pipes.methods.ordering import OrderingMethods
+from returnn_bridge.pipes.methods.tokens import TokenMethods
+from returnn_bridge.pipes.methods.values import ValueMethods
+from returnn_bridge.pipes.methods.views import ViewMethods
+from returnn_bridge.pipes.planner import Planner
+from returnn_bridge.planning.dealing import UNEVEN_POLICIES
+
+
+class Pipe(
+    OrderingMethods, BatchingMethods, ValueMethods, TokenMethods, ViewMethods, IterDataPipe[Any]
+):
+    """What ``rb.pipe`` returns. Each pass is one epoch; each stage method returns a new pipe."""
+
+    def __init__(self, chain: Chain, passes: Passes | None = None):
+        # torch's search for child pipes pickles collections, so the data hides in plain objects.
+        self._chain = chain
+        self._passes = passes or Passes()
+        self._planner = Planner(chain)
+        self._announced = False
+        self._announced_ranks: tuple[int, int] | None = None
+        self._running: int | None = None
+
+    def _with_chain(self, chain: Chain) -> Pipe:
+        return Pipe(chain, self._passes.fresh())
+
+    def on_epoch(self, fn: Callable[[int], object]) -> Pipe:
+        """Call ``fn(epoch)`` before each epoch is planned."""
+        callbacks = (*self._chain.epoch_callbacks, function("on_epoch's callback", fn))
+        return self._with_chain(replace(self._chain, epoch_callbacks=callbacks))
+
+    def shard(
+        self, rank: int | None = None, world_size: int | None = None, *, uneven: str | None = None
+    ) -> Pipe:
+        """Give each rank its share, also outside ``rb.Loader``; wherever it stands, only once.
+
+        Rank and world size default to those of ``torch.distributed``.
+        """
+        surroundings.resolve_ranks(rank, world_size)
+        if uneven is not None:
+            one_of("uneven", uneven, UNEVEN_POLICIES)
+        sharding = Sharding(rank, world_size, uneven)
+        if self._chain.sharding not in (None, sharding):
+            raise ConfigError(f"this pipe is sharded already, by {self._chain.sharding}")
+        return self._with_chain(replace(self._chain, sharding=sharding))
+
+    def sharding_filter(self) -> Pipe:
+        """torch's name for :meth:`shard`."""
+        return self.shard()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make ``epoch`` the next pass's."""
+        self._passes.set(epoch)
+        self._running = None
+
+    def explain(self) -> None:
+        """Print the chain, where each stage runs, the tier and why."""
+        epoch = max(self._passes.upcoming(), 1)
+        print(explain(self._planner.peek(epoch, stock.ranks_of(self._chain)[1])))
+
+    def set_seed(self, seed: int) -> Pipe:
+        """A stock DataLoader calls this as each pass starts; only the call matters."""
+        self._announced = True
+        if not surroundings.in_loader_worker():
+            stock.warn_about_ranks(self._chain)
+            # Spawned workers have no process group to ask.
+            self._announced_ranks = stock.ranks_of(self._chain)
+            self._passes.announce()
+        return self
+
+    def _own_ranks(self) -> tuple[int, int]:
+        in_worker = get_worker_info() is not None
+        return (in_worker and self._announced_ranks) or stock.ranks_of(self._chain)
+
+    def __iter__(self) -> Iterator[Any]:
+        # Not a generator itself: torch would rewrite the messages of its errors.
+        return self._items()
+
+    def _items(self) -> Iterator[Any]:
+        self._running = epoch = self._begin_pass()
+        try:
+            rank, world_size = self._own_ranks()
+            layout = self._planner.start(epoch, world_size)
+            for step in stock.own_steps(layout, rank, world_size):
+                yield step.value
+        finally:
+            if self._running == epoch:
+                self._running = None
+
+    def _begin_pass(self) -> int:
+        if get_worker_info() is not None:
+            epoch = self._passes.join_announced() if self._announced else None
+            if epoch is not None:
+                return checked_epoch(epoch)
+            if self._passes.given is None and self._passes.upcoming() == 1:
+                warnings.warn(
+                    "this pipe is hidden inside another dataset, so workers that do not persist "
+                    "start at the same epoch in every pass; give it epoch=rb.SharedEpoch()",
+                    stacklevel=2,
+                )
+        epoch = checked_epoch(self._passes.upcoming())
+        self._passes.begin(epoch)
+        return epoch
+
+    def __len__(self) -> int:
+        """The items of the running pass, or else of the next. A TypeError unless planned."""
+        rank, world_size = self._own_ranks()
+        epoch = self._running or checked_epoch(self._passes.upcoming())
+        layout = self._planner.peek(epoch, world_size)
+        layout.whole_plan()
+        plan = stock.rank_plan(layout, rank, world_size)
+        return 0 if plan is None else plan.num_items
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        stages = "".join(f".{stage.describe()}" for stage in self._chain.stages)
+        return f"pipe({self._chain.origin.describe()}){stages}"
+
+    __str__ = __repr__

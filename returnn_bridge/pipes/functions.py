@@ -1,0 +1,52 @@
+"""The stages that call a user's function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from returnn_bridge.core.errors import ConfigError
+from returnn_bridge.core.fingerprints import function_name
+from returnn_bridge.core.stage import DROP, Context, ValueStage
+
+
+@dataclass
+class Map(ValueStage):
+    function: Callable[..., Any]
+    keeps_lengths: bool = False
+    #: Also hand the function the number of the epoch, as ``epoch=``.
+    with_epoch: bool = False
+
+    def process(self, item: Any, rng: np.random.Generator | None, context: Context) -> Any:
+        arguments = (item,) if rng is None else (item, rng)
+        if self.with_epoch:
+            result = self.function(*arguments, epoch=context.pass_epoch)
+        else:
+            result = self.function(*arguments)
+        if result is None:
+            raise ConfigError(
+                f"{function_name(self.function)} returned None; a map must return the item "
+                "(use .filter to leave items out)"
+            )
+        return result
+
+
+class RandomMap(Map):
+    is_random = True
+
+
+@dataclass
+class Filter(ValueStage):
+    function: Callable[[Any], Any]
+
+    keeps_keys = True
+    drops = True
+
+    def __post_init__(self) -> None:
+        self.keeps_lengths = True
+
+    def process(self, item: Any, rng: np.random.Generator | None, context: Context) -> Any:
+        return item if self.function(item) else DROP

@@ -1,0 +1,121 @@
+"""The part of a pass that workers can do: reading rows and running stages on them."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from returnn_bridge.core.errors import DataError
+from returnn_bridge.core.plan import Plan
+from returnn_bridge.core.rows import Rows
+from returnn_bridge.core.stage import DROP, Stage, ValueStage
+from returnn_bridge.pipes.chain import Bound
+from returnn_bridge.pipes.layout import checked_result
+from returnn_bridge.pipes.values import Skipped, finish_batch, in_memory, map_samples
+
+
+@dataclass
+class Made:
+    """One batch, or one block of rows as a plan in memory; DROP if nothing is left of it."""
+
+    value: Any
+    tally: Counter[str]
+    skipped: Sequence[str] = ()
+    #: Of a batch that lost rows: the positions of those that are left.
+    kept: list[int] | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    """One rank's work in one pass. A task is a range of the plan's items, or a stream's block."""
+
+    plan: Plan | None
+    local: Sequence[Bound] = ()
+    finish: Sequence[Bound] = ()
+    skips: bool = False
+    #: Whether the plan holds the final batches, so that workers can make them whole.
+    makes_batches: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "makes_batches", self.plan is not None and self.plan.batched)
+
+    def run(self, task: range | Plan) -> list[Made]:
+        if isinstance(task, Plan) or self.plan is None:
+            return [self.block(task)]  # type: ignore[arg-type]
+        if self.makes_batches:
+            return [self.batch(self.plan.slice_items(item, item + 1)) for item in task]
+        return [self.block(self.plan.slice_items(task.start, task.stop))]
+
+    def batch(self, plan: Plan) -> Made:
+        tally: Counter[str] = Counter()
+        if not self.local and not self.skips:
+            return Made(finish_batch(plan.read(), plan, self.finish, tally), tally)
+        skipped = Skipped() if self.skips else None
+        rows, kept = _read_and_map(plan, self.local, skipped)
+        lost = len(kept) < len(plan)
+        value = finish_batch(rows, plan.take(np.array(kept)), self.finish, tally) if kept else DROP
+        return Made(value, tally, skipped or (), kept if lost else None)
+
+    def block(self, plan: Plan) -> Made:
+        skipped = Skipped() if self.skips else None
+        plan = replace(plan, counts={})
+        if not self.local or not isinstance(self.local[0].stage, ValueStage):
+            plan = run_on_block((), plan, skipped)
+        plan = run_row_stages(self.local, plan, skipped)
+        return Made(replace(plan, counts={}), Counter(plan.counts), skipped or ())
+
+
+def run_row_stages(stages: Sequence[Bound], plan: Plan, skipped: Skipped | None) -> Plan:
+    """Run stages that decide each row by itself."""
+    for is_plan_stage, run in itertools.groupby(stages, lambda b: isinstance(b.stage, Stage)):
+        if not is_plan_stage:
+            plan = run_on_block(list(run), plan, skipped)
+            continue
+        for bound in run:
+            if len(plan):
+                result = bound.stage.apply(plan, replace(bound.context, window=0))
+                plan = checked_result(bound.stage, result, plan)
+    return plan
+
+
+def run_on_block(stages: Sequence[Bound], plan: Plan, skipped: Skipped | None) -> Plan:
+    """Read a plan's rows and run value stages on them; the result is wholly in memory."""
+    errors_before = len(skipped or ())
+    rows, kept = _read_and_map(plan, stages, skipped)
+    intact = skipped is None and not any(bound.stage.drops for bound in stages)
+    block = in_memory(rows, plan.row_ids()[kept], plan.unit if intact else 1)
+    filtered = len(plan) - len(kept) - (len(skipped or ()) - errors_before)
+    return block.counted(**plan.counts).counted(filtered=filtered)
+
+
+def _read_and_map(
+    plan: Plan, stages: Sequence[Bound], skipped: Skipped | None
+) -> tuple[Rows, list[int]]:
+    if skipped is None:
+        rows, kept = plan.read() if stages else plan.read().load(), list(range(len(plan)))
+    else:
+        rows, kept = _read_what_can_be_read(plan, skipped)
+    if not stages or not kept:
+        return rows, kept
+    rows, left = map_samples(rows, plan.row_ids()[kept], stages, skipped)
+    return rows, [kept[position] for position in left]
+
+
+def _read_what_can_be_read(plan: Plan, skipped: Skipped) -> tuple[Rows, list[int]]:
+    try:
+        return plan.read().load(), list(range(len(plan)))
+    except DataError:
+        pass
+    parts, kept = [Rows.from_samples([])], []
+    for row in range(len(plan)):
+        try:
+            parts.append(plan.take(slice(row, row + 1)).read().load())
+            kept.append(row)
+        except DataError as error:
+            skipped.append(str(error))
+    return Rows.concatenate(parts).load(), kept

@@ -1,0 +1,99 @@
+"""Methods that order, select and cut rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from returnn_bridge.core.checks import function, whole_number
+from returnn_bridge.core.errors import ConfigError
+from returnn_bridge.core.stage import Stage
+from returnn_bridge.core.types import PathLike
+from returnn_bridge.pipes.methods.base import Chainable
+from returnn_bridge.planning.chunking import Chunk
+from returnn_bridge.planning.epoch_parts import PartitionEpoch, RepeatEpoch
+from returnn_bridge.planning.filtering import FilterLength, FilterTags, UniqueTags
+from returnn_bridge.planning.limits import Limit, checked_limit
+from returnn_bridge.planning.order import DEFAULT_WINDOW, Order, OrderBy, OrderFunction
+from returnn_bridge.planning.orderings import Ordering
+from returnn_bridge.planning.shuffling import Shuffle
+from returnn_bridge.sources.tag_lists import sorted_tags
+
+if TYPE_CHECKING:
+    from returnn_bridge.pipes.datapipe import Pipe
+
+
+class OrderingMethods(Chainable):
+    def order(
+        self,
+        ordering: str | OrderFunction = "default",
+        *,
+        partition_epoch: int = 1,
+        repeat_epoch: int = 1,
+        key: str | None = None,
+        tags: Iterable[str] | PathLike | None = None,
+        unique_tags: bool = False,
+        window: int = DEFAULT_WINDOW,
+    ) -> Pipe:
+        """Order the rows by one of RETURNN's strings, or by ``function(lengths, rng)``.
+
+        Then, as RETURNN does: keep each tag's first row (``unique_tags``), take this epoch's part
+        of ``partition_epoch``, repeat it ``repeat_epoch`` times, and keep only ``tags`` (a list
+        or a file). ``key`` names the lengths to sort by. Where lengths are known only after
+        reading, rows are sorted ``window`` at a time.
+        """
+        parts = whole_number("partition_epoch", partition_epoch)
+        times = whole_number("repeat_epoch", repeat_epoch)
+        window = whole_number("window", window)
+        if parts > 1 and times > 1:
+            raise ConfigError(f"use partition_epoch={parts} or repeat_epoch={times}, not both")
+        stages: list[Stage]
+        if isinstance(ordering, str):
+            Ordering.parse(ordering)
+            stages = [Order(ordering, key, window=window)]
+        elif key is not None:
+            raise ConfigError(f"key={key!r} has no effect on an ordering function, which gets all")
+        else:
+            stages = [OrderBy(function("ordering", ordering), window)]
+        stages += [UniqueTags()] if unique_tags else []
+        stages += [PartitionEpoch(parts)] if parts > 1 else []
+        stages += [RepeatEpoch(times)] if times > 1 else []
+        stages += [] if tags is None else [FilterTags(sorted_tags(tags))]
+        return self.then(*stages)
+
+    def shuffle(self, *, window: int | None = None, buffer_size: int | None = None) -> Pipe:
+        """Shuffle the rows, or after batching the batches, anew in each epoch.
+
+        With ``window`` (torch calls it ``buffer_size``), stored blocks such as Parquet row groups
+        are permuted, and then items move within runs of that many.
+        """
+        if None not in (window, buffer_size):
+            raise ConfigError("window and buffer_size are the same setting; give one")
+        window = buffer_size if window is None else window
+        return self.then(Shuffle(None if window is None else whole_number("window", window)))
+
+    def filter_length(self, *, min: Limit = None, max: Limit = None) -> Pipe:
+        """Keep the rows whose lengths lie within the inclusive limits, and count the others."""
+        if min is None and max is None:
+            raise ConfigError("filter_length() has no effect without min= or max=")
+        return self.then(FilterLength(checked_limit("min", min, 0), checked_limit("max", max, 0)))
+
+    def chunk(self, size: Limit, step: Limit = None, *, min_size: Limit = None) -> Pipe:
+        """Cut each row into chunks of ``size`` frames, one every ``step`` (default: ``size``).
+
+        Chunks under ``min_size`` are left out, and their frames counted. Keys that a dict of
+        sizes does not name are copied into every chunk.
+        """
+        if size is None:
+            raise ConfigError("chunk() needs a size")
+        if isinstance(size, int) and isinstance(min_size, int) and min_size > size:
+            raise ConfigError(
+                f"min_size={min_size} is above size={size}, so no chunk would be left"
+            )
+        return self.then(
+            Chunk(
+                checked_limit("size", size),
+                checked_limit("step", step),
+                checked_limit("min_size", min_size, 0),
+            )
+        )

@@ -1,0 +1,9 @@
+"""Methods that turn documents into training instances."""
+
+from __future__ import annotations
+
+from returnn_bridge.pipes.methods.base import Chainable
+
+
+class TokenMethods(Chainable):
+    pass

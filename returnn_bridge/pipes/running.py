@@ -1,0 +1,184 @@
+"""One reader's pass over one epoch, as steps that each know where to resume."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from returnn_bridge.core.errors import DataError
+from returnn_bridge.core.plan import Plan
+from returnn_bridge.core.stage import DROP, Stage
+from returnn_bridge.core.stream import Stream
+from returnn_bridge.pipes.chain import Bound
+from returnn_bridge.pipes.jobs import Job, Made, run_row_stages
+from returnn_bridge.pipes.layout import Layout
+from returnn_bridge.pipes.stream_blocks import stream_blocks
+from returnn_bridge.pipes.values import Skipped, items_of
+from returnn_bridge.pipes.windows import START, Mark, Opener, Piece, from_mark, over_windows
+
+log = logging.getLogger("returnn_bridge")
+
+#: Runs a job's tasks somewhere, and yields what they made in the order of the tasks.
+Runner: TypeAlias = Callable[[Job, Iterable[range | Plan]], Iterator[Made]]
+
+
+def run_here(job: Job, tasks: Iterable[range | Plan]) -> Iterator[Made]:
+    for task in tasks:
+        yield from job.run(task)
+
+
+class Step:
+    """An item to deliver, with the mark that resumes after it."""
+
+    __slots__ = ("mark", "plan", "remake", "rows", "tally", "value")
+
+    def __init__(
+        self,
+        value: Any,
+        mark: Mark,
+        rows: int = 1,
+        tally: Counter[str] | None = None,
+        plan: Callable[[], Plan] | None = None,
+        remake: Callable[[Plan], Made] | None = None,
+    ):
+        self.value = value
+        self.mark = mark
+        self.rows = rows
+        self.tally = tally
+        #: A batch's rows and how to make a batch of some of them, for splitting it.
+        self.plan = plan
+        self.remake = remake
+
+
+class Reader:
+    """Runs a layout on ``plan``, this reader's share of it; a stream is shared by ``rank``."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        plan: Plan | None,
+        rank: int = 0,
+        world_size: int = 1,
+        runner: Runner = run_here,
+        tally: Counter[str] | None = None,
+    ):
+        self.layout = layout
+        self.rank, self.world_size = rank, world_size
+        self.runner = runner
+        self.tally: Counter[str] = Counter() if tally is None else tally
+        self.job = Job(plan, layout.local, layout.finish, layout.chain.on_error == "skip")
+        self._errors = 0
+
+    def steps(self, mark: Mark = START) -> Iterator[Step]:
+        """Where nothing follows the reading, ``[None, n]`` is the mark after ``n`` planned items."""
+        plan = self.job.plan
+        if plan is not None and plan.batched:
+            return self._planned_batches(plan, mark[1])
+        if self.layout.reason is None:
+            mark = [mark[1] + (mark[0] or 0), 0]
+        opener: Opener = self._blocks
+        batched = False
+        for bound in self.layout.tail:
+            bound = replace(bound, context=replace(bound.context, rank=self.rank))
+            if isinstance(bound.stage, Stage):
+                opener = functools.partial(over_windows, bound, batched, opener, self.tally)
+                batched = batched or bound.stage.makes_batches
+            else:
+                opener = functools.partial(self._mapped, bound, opener)
+        pieces = from_mark(opener, mark)
+        return self._batches_of(pieces) if batched else self._samples_of(pieces)
+
+    def _planned_batches(self, plan: Plan, start: int) -> Iterator[Step]:
+        bounds = plan.group_bounds()
+        tasks = (range(item, item + 1) for item in range(start, plan.num_items))
+        for item, made in enumerate(self.runner(self.job, tasks), start):
+            self._note_errors(made.skipped)
+            if made.value is DROP:
+                self.tally.update(made.tally)
+                continue
+            rows = int(bounds[item + 1] - bounds[item]) if made.kept is None else len(made.kept)
+            rows_of = functools.partial(_rows_of_batch, plan, item, made.kept)
+            yield Step(made.value, (None, item + 1), rows, made.tally, rows_of, self.job.batch)
+
+    def _blocks(self, restart: Any) -> Iterator[Piece]:
+        restarts: deque[Any] = deque()
+
+        def tasks() -> Iterator[range | Plan]:
+            for own_restart, task in self._block_tasks(restart):
+                restarts.append(own_restart)
+                yield task
+
+        for made in self.runner(self.job, tasks()):
+            self._note_errors(made.skipped)
+            self.tally.update(made.tally)
+            yield Piece(made.value, restarts.popleft())
+
+    def _block_tasks(self, restart: Any) -> Iterator[tuple[Any, range | Plan]]:
+        layout, plan = self.layout, self.job.plan
+        origin = layout.chain.origin
+        if isinstance(origin, Stream):
+            share = (0, 1) if origin.sharded else (self.rank, self.world_size)
+            yield from stream_blocks(
+                origin, layout.origin_epoch, layout.chain.seed, *share, restart
+            )
+        elif plan is not None:
+            size = max(plan.source.rows_per_read // plan.unit, 1) * plan.unit
+            for begin in range(restart or 0, len(plan), size):
+                yield begin, range(begin, min(begin + size, len(plan)))
+
+    def _mapped(self, bound: Bound, upstream: Opener, restart: Any) -> Iterator[Piece]:
+        for piece in from_mark(upstream, restart or START):
+            skipped = Skipped() if self.job.skips else None
+            plan = run_row_stages([bound], piece.plan, skipped)
+            self._note_errors(skipped or ())
+            self.tally.update(plan.counts)
+            yield Piece(replace(plan, counts={}), piece.mark(0))
+
+    def _samples_of(self, pieces: Iterator[Piece]) -> Iterator[Step]:
+        for piece in pieces:
+            for count, item in enumerate(items_of(piece.plan.read()), 1):
+                yield Step(item, piece.mark(count))
+
+    def _batches_of(self, pieces: Iterator[Piece]) -> Iterator[Step]:
+        remake = Job(None, finish=self.layout.finish).batch
+        for piece in pieces:
+            for item in range(piece.plan.num_items):
+                rows_of = functools.partial(_rows_of_batch, piece.plan, item, None)
+                batch = rows_of()
+                made = remake(batch)
+                if made.value is DROP:
+                    self.tally.update(made.tally)
+                    continue
+                yield Step(
+                    made.value, piece.mark(item + 1), len(batch), made.tally, rows_of, remake
+                )
+
+    def _note_errors(self, messages: Iterable[str]) -> None:
+        limit = self.layout.chain.max_errors
+        for message in messages:
+            self._errors += 1
+            if self._errors > limit:
+                raise DataError(
+                    f"more than max_errors={limit} bad sequences in epoch {self.layout.epoch}; "
+                    f"the latest: {message}"
+                )
+            self.tally["skipped"] += 1
+            log.warning("skipping a bad sequence: %s", message)
+
+
+def every_nth(plan: Plan, first: int, step: int) -> Plan:
+    """Every ``step``-th batch, or before batching every ``step``-th unit of rows."""
+    if step == 1:
+        return plan
+    return plan.take_groups(np.arange(first, len(plan.group_bounds()) - 1, step))
+
+
+def _rows_of_batch(plan: Plan, item: int, kept: list[int] | None) -> Plan:
+    batch = plan.slice_items(item, item + 1)
+    return batch if kept is None else replace(batch.take(np.array(kept)), unit=1)

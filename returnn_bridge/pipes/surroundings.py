@@ -1,0 +1,68 @@
+"""What torch tells a pipe about where it runs: ranks, workers, and who consumes it."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch.distributed as dist
+from torch.utils.data import IterDataPipe, get_worker_info
+from torch.utils.data._utils import worker as torch_worker
+
+from returnn_bridge.core.checks import whole_number
+from returnn_bridge.core.errors import ConfigError
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def resolve_ranks(rank: int | None, world_size: int | None, group: Any = None) -> tuple[int, int]:
+    """The given rank and world size, or else those of ``torch.distributed``."""
+    if rank is None and world_size is None:
+        return (dist.get_rank(group), dist.get_world_size(group)) if is_distributed() else (0, 1)
+    if rank is None and world_size == 1:
+        return 0, 1
+    if rank is None or world_size is None:
+        raise ConfigError(f"give both rank and world_size or neither, not {rank} and {world_size}")
+    rank, world_size = whole_number("rank", rank, 0), whole_number("world_size", world_size)
+    if rank >= world_size:
+        raise ConfigError(f"rank={rank} must be below world_size={world_size}")
+    return rank, world_size
+
+
+def in_loader_worker() -> bool:
+    # torch seeds a worker's pipes before it sets the worker's information.
+    return get_worker_info() is not None or any(
+        frame.f_code.co_name == "_worker_loop" for frame in _callers()
+    )
+
+
+def sharded_by_consumer() -> bool:
+    """Whether a stock ``sharding_filter`` that drops items is pulling from the caller."""
+    for frame in _callers():
+        if frame.f_code.co_name == "__iter__":
+            consumer = frame.f_locals.get("self")
+            if isinstance(consumer, IterDataPipe) and vars(consumer).get("num_of_instances", 1) > 1:
+                return True
+    return False
+
+
+@contextlib.contextmanager
+def as_only_reader() -> Iterator[None]:
+    """Hide the worker from a wrapped dataset that would otherwise shard itself a second time."""
+    info, torch_worker._worker_info = torch_worker._worker_info, None
+    try:
+        yield
+    finally:
+        torch_worker._worker_info = info
+
+
+def _callers() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back

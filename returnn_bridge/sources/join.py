@@ -1,0 +1,218 @@
+"""Sources side by side, matched by tag."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from returnn_bridge.core import seeds as hashing
+from returnn_bridge.core.checks import known_keys, one_of
+from returnn_bridge.core.errors import ConfigError, DataError, sequence
+from returnn_bridge.core.fields import Field
+from returnn_bridge.core.fingerprints import digest
+from returnn_bridge.core.rows import Rows
+from returnn_bridge.core.source import Source
+from returnn_bridge.core.types import DATA, Array, IntArray
+from returnn_bridge.sources.tag_index import TagIndex
+
+log = logging.getLogger("returnn_bridge")
+
+#: For a pair of output keys, the least and the greatest ratio of their lengths.
+LengthRatios = Mapping[tuple[str, str], tuple[float, float]]
+
+
+class JoinSource(Source):
+    """The first child sets order and tags; ``keys`` maps each output key to (child, stream)."""
+
+    def __init__(
+        self,
+        sources: Mapping[str, Source],
+        keys: Mapping[str, tuple[str, str]] | None = None,
+        missing: str = "error",
+        length_ratio: LengthRatios | None = None,
+    ):
+        if not sources:
+            raise ConfigError("join needs at least one source")
+        self.sources = dict(sources)
+        self.missing = one_of("missing", missing, ("error", "drop"))
+        self.keys = _default_keys(sources) if keys is None else _checked_keys(keys, sources)
+        self.length_ratio = dict(length_ratio or {})
+        self._leader_name, self._leader = next(iter(sources.items()))
+        self._lengths: dict[str, IntArray | None] = {}
+        #: For each child, the position of each joined sequence; None where it is the same.
+        self._positions: dict[str, IntArray | None] = {}
+        self._counts: dict[str, int] = {}
+        self._match()
+        for pair, (least, most) in self.length_ratio.items():
+            self._check_ratio(pair, least, most)
+
+    @property
+    def children(self) -> Sequence[Source]:
+        return list(self.sources.values())
+
+    @property
+    def counts(self) -> Mapping[str, int]:
+        return {**super().counts, **{reason: n for reason, n in self._counts.items() if n}}
+
+    def __len__(self) -> int:
+        kept = self._positions[self._leader_name]
+        return len(self._leader) if kept is None else len(kept)
+
+    def read(
+        self, index: IntArray, keys: Sequence[str] | None = None, seeds: IntArray | None = None
+    ) -> Rows:
+        wanted = {key: self.keys[key] for key in (self.keys if keys is None else keys)}
+        read: dict[str, Rows] = {}
+        for number, (name, source) in enumerate(self.sources.items()):
+            streams = list(dict.fromkeys(s for child, s in wanted.values() if child == name))
+            if streams:
+                own = hashing.combine(seeds, number) if number and seeds is not None else seeds
+                read[name] = source.read(self._in(name, index), streams, own)
+        tags = read[self._leader_name].tags if self._leader_name in read else self.tags(index)
+        return Rows(tags, {key: read[name].columns[s] for key, (name, s) in wanted.items()})
+
+    @cached_property
+    def fields(self) -> Mapping[str, Field]:
+        return {key: self.sources[name].fields[s] for key, (name, s) in self.keys.items()}
+
+    def lengths(self, key: str) -> IntArray | None:
+        if key in self.keys and key not in self._lengths:
+            name, stream = self.keys[key]
+            self._lengths[key] = self._gathered(name, self.sources[name].lengths(stream))
+        return self._lengths.get(key)
+
+    def sort_lengths(self) -> IntArray | None:
+        if DATA in self.keys and self.fields[DATA].is_sequence:
+            return self.lengths(DATA)
+        return self._gathered(self._leader_name, self._leader.sort_lengths())
+
+    def tags(self, index: IntArray | None = None) -> Array:
+        if index is None:
+            return self._leader.tags(self._positions[self._leader_name])
+        return self._leader.tags(self._in(self._leader_name, index))
+
+    def row_ids(self, index: IntArray) -> IntArray:
+        return self._leader.row_ids(self._in(self._leader_name, index))
+
+    def blocks(self) -> IntArray | None:
+        stored, kept = self._leader.blocks(), self._positions[self._leader_name]
+        return stored if stored is None or kept is None else np.unique(kept.searchsorted(stored))
+
+    def for_epoch(self, epoch: int, seed: int) -> Source:
+        sources = {name: source.for_epoch(epoch, seed) for name, source in self.sources.items()}
+        if all(sources[name] is source for name, source in self.sources.items()):
+            return self
+        return JoinSource(sources, self.keys, self.missing, self.length_ratio)
+
+    def fingerprint(self) -> str:
+        return digest([source.fingerprint() for source in self.children], self.keys, self.missing)
+
+    def describe(self) -> str:
+        return f"join of {', '.join(self.sources)}"
+
+    def _in(self, name: str, index: IntArray) -> IntArray:
+        positions = self._positions[name]
+        return index if positions is None else positions[index]
+
+    def _gathered(self, name: str, values: IntArray | None) -> IntArray | None:
+        positions = self._positions[name]
+        return values if values is None or positions is None else values[positions]
+
+    def _match(self) -> None:
+        tags = self._leader.tags()
+        self._refuse_duplicates(self._leader_name, TagIndex(tags, self._leader_name))
+        self._positions = dict.fromkeys(self.sources)
+        complete = np.ones(len(tags), bool)
+        for name, source in list(self.sources.items())[1:]:
+            own = source.tags()
+            if (
+                own.shape == tags.shape
+                and np.array_equal(own[:8], tags[:8])
+                and (own == tags).all()
+            ):
+                continue
+            index = TagIndex(own, name)
+            self._refuse_duplicates(name, index)
+            found = self._positions[name] = index.find(tags)
+            complete &= found >= 0
+            self._report(name, tags[found < 0], own, found)
+        if not complete.all():
+            kept = np.flatnonzero(complete)
+            self._positions = {
+                n: kept if p is None else p[kept] for n, p in self._positions.items()
+            }
+            self._counts["unmatched"] = len(tags) - len(kept)
+
+    def _report(self, name: str, missing: Array, own: Array, found: IntArray) -> None:
+        unused = np.ones(len(own), bool)
+        unused[found[found >= 0]] = False
+        extra = own[unused]
+        self._counts["extra_tags"] = self._counts.get("extra_tags", 0) + len(extra)
+        findings = [f"lacks {_some(missing)}"] if len(missing) else []
+        findings += [f"has {_some(extra)} beyond those"] if len(extra) else []
+        if not findings:
+            return
+        message = f"joined to {self._name(self._leader_name)}, {self._name(name)} "
+        message += " and ".join(findings)
+        if len(missing) and (self.missing == "error" or len(missing) == len(found)):
+            hint = "; missing='drop' joins the common tags" if len(missing) < len(found) else ""
+            raise DataError(message + hint)
+        log.warning("%s; those sequences are left out", message)
+
+    def _refuse_duplicates(self, name: str, index: TagIndex) -> None:
+        duplicates = index.duplicates()
+        if duplicates:
+            raise DataError(
+                f"{self._name(name)} has duplicate tags, which a join cannot match: "
+                + _some(np.array(duplicates))
+            )
+
+    def _check_ratio(self, pair: tuple[str, str], least: float, most: float) -> None:
+        known_keys("length_ratio", pair, self.keys)
+        upper, lower = (self.lengths(key) for key in pair)
+        if upper is None or lower is None:
+            raise ConfigError(f"length_ratio needs the lengths of {pair} before reading")
+        bad = np.flatnonzero((upper < float(least) * lower) | (upper > float(most) * lower))
+        if len(bad):
+            cause = (
+                f"{pair[0]!r} has length {upper[bad[0]]} and {pair[1]!r} {lower[bad[0]]}, a ratio "
+                f"outside {least} to {most} (as in {len(bad)} of {len(self)} sequences)"
+            )
+            raise DataError(cause, place=sequence(self.tags(bad[:1])[0]))
+
+    def _name(self, name: str) -> str:
+        return f"{name!r} ({self.sources[name].describe()})"
+
+
+def _some(tags: Array) -> str:
+    shown = ", ".join(map(repr, tags[:5].tolist())) + ", ..." * (len(tags) > 5)
+    return f"{len(tags)} tag{'s' * (len(tags) > 1)} ({shown})"
+
+
+def _default_keys(sources: Mapping[str, Source]) -> dict[str, tuple[str, str]]:
+    keys: dict[str, tuple[str, str]] = {}
+    for name, source in sources.items():
+        streams = list(source.fields)
+        for stream in streams:
+            key = name if len(streams) == 1 else stream
+            if key in keys:
+                raise ConfigError(
+                    f"join: {keys[key][0]!r} and {name!r} both give the key {key!r}; name the "
+                    f"outputs with keys={{'new_name': ({name!r}, {stream!r}), ...}}"
+                )
+            keys[key] = (name, stream)
+    return keys
+
+
+def _checked_keys(
+    keys: Mapping[str, tuple[str, str]], sources: Mapping[str, Source]
+) -> dict[str, tuple[str, str]]:
+    for key, pair in keys.items():
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise ConfigError(f"join: keys[{key!r}] must be (name, stream), not {pair!r}")
+        known_keys(f"join's keys[{key!r}]", pair[:1], sources)
+        known_keys(f"join's keys[{key!r}], in {pair[0]!r}", pair[1:], sources[pair[0]].fields)
+    return {key: (name, stream) for key, (name, stream) in keys.items()}

@@ -1,0 +1,29 @@
+"""Lists of tags that users keep in files."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+
+import numpy as np
+
+from returnn_bridge.core.errors import ConfigError, DataError
+from returnn_bridge.core.types import Array, PathLike
+from returnn_bridge.transforms.literals import read_pickle, read_text
+
+
+def read_tags(path: PathLike) -> list[str]:
+    """One tag a line, or a pickled list (``.pkl``); either may be gzipped."""
+    if not os.fspath(path).endswith((".pkl", ".pkl.gz")):
+        return [tag for line in read_text(path).split("\n") if (tag := line.strip())]
+    tags = read_pickle(path)
+    if not isinstance(tags, list | tuple | set) or not all(isinstance(t, str) for t in tags):
+        raise DataError("does not hold a list of tags", file=path)
+    return sorted(tags) if isinstance(tags, set) else list(tags)
+
+
+def sorted_tags(tags: Iterable[str] | PathLike) -> Array:
+    listed = read_tags(tags) if isinstance(tags, str | os.PathLike) else [str(t) for t in tags]
+    if not listed:
+        raise ConfigError(f"the tag filter {tags!r} is empty, so it would leave no data")
+    return np.unique(np.array(listed, np.str_))
