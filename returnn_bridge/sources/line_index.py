@@ -37,11 +37,11 @@ def index_lines(files: Sequence[Path]) -> dict[str, Array]:
     Line ``i`` is bytes ``offsets[i]`` to ``offsets[i + 1]`` of the files' joined UTF-8, with its
     end, and has ``text_sizes[i]`` bytes once stripped. File ``f`` starts at ``first_lines[f]``.
     Its bytes lie ``shifts[f]`` further on in the file itself, or in ``copy`` if ``copied[f]``:
-    gzip and UTF-16 cannot be read by position.
+    gzip and UTF-16 cannot be read by position. ``unended`` lists the lines without an end.
     """
     offsets, text_sizes, copy = Spool(np.int64), Spool(np.int32), Spool(np.uint8)
     offsets.append([0])
-    first_lines, shifts, copied, total = [0], [], [], 0
+    first_lines, shifts, copied, unended, total = [0], [], [], [], 0
     hasher = hashlib.sha256()
     for path in files:
         with open_bytes(path) as file:
@@ -55,6 +55,8 @@ def index_lines(files: Sequence[Path]) -> dict[str, Array]:
                 text_sizes.append(sizes)
                 if copied[-1]:
                     copy.append(np.frombuffer(block, np.uint8))
+                if not block.endswith(b"\n"):
+                    unended.append(text_sizes.size - 1)
                 hasher.update(block)
                 total += len(block)
         first_lines.append(text_sizes.size)
@@ -66,6 +68,7 @@ def index_lines(files: Sequence[Path]) -> dict[str, Array]:
         "first_lines": np.array(first_lines),
         "shifts": np.array(shifts),
         "copied": np.array(copied),
+        "unended": np.array(unended, np.int64),
         "digest": np.frombuffer(hasher.digest(), np.uint8),
     }
 

@@ -42,8 +42,11 @@ class Lines:
         return self._index.get()["text_sizes"]
 
     def stored_sizes(self) -> IntArray:
-        """Each line's UTF-8 bytes, with its end."""
-        return np.diff(self._index.get()["offsets"])
+        """Each line's UTF-8 bytes before its LF."""
+        index = self._index.get()
+        sizes = np.diff(index["offsets"]) - 1
+        sizes[index["unended"]] += 1
+        return sizes
 
     def read(self, numbers: IntArray) -> Array:
         """These lines without their ends, as an array of strings."""

@@ -58,13 +58,11 @@ def is_pickle(path: PathLike) -> bool:
 def read_labels(path: PathLike) -> dict[str, int] | list[str]:
     """A pickled dict, a Python or JSON dict, a JSON list, or the lines exactly as they are."""
     if is_pickle(path):
-        content: dict[str, int] | list[str] = read_pickle(path)
-        return content
+        return read_pickle(path)
     lines = read_lines(path)
     text = "\n".join(lines)
     if _DICT_START.match(text) or os.fspath(path).endswith(".json"):
-        content = parse_literal(text, path)
-        return content
+        return parse_literal(text, path)
     return lines
 
 
