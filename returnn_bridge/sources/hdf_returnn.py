@@ -38,6 +38,8 @@ NO_LABELS = ("dummy-label",)
 #: An attribute of streams that our writer adds: each sequence is one frame that stands for a
 #: scalar or a string. RETURNN ignores it and sees sequences of length 1.
 SCALAR_MARK = "returnn_bridge_scalar"
+#: The root attribute that holds the version of our writer's additions.
+VERSION_MARK, VERSION = "returnn_bridge_version", 1
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,8 @@ class _Scalars(StoredColumn):
 def read_returnn_layout(
     file: StoredFile, root: h5py.File, columns: Sequence[str] | None
 ) -> ReturnnHdfSource:
+    if root.attrs.get(VERSION_MARK, VERSION) != VERSION:
+        raise DataError("was written by a newer returnn_bridge; please update", file=file.path)
     streams = _streams(file, root)
     tags = HdfTags(file, _dataset(file, root, "seqTags"))
     if not len(tags) and columns is not None:  # RETURNN creates streams with the first sequence

@@ -1,0 +1,155 @@
+"""The streams of an HDF file that is being written, held on disk until their sizes are known."""
+
+from __future__ import annotations
+
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from returnn_bridge.core.arrays import offsets_of
+from returnn_bridge.core.columns import ABSENT, Column, column_of
+from returnn_bridge.core.errors import DataError, sequence
+from returnn_bridge.core.fields import Field
+from returnn_bridge.core.ragged import Ragged
+from returnn_bridge.core.types import Array
+
+_SLAB_BYTES = 8 << 20
+SLAB_ROWS = 1 << 14
+
+
+class Spool:
+    """Frames of one dtype and shape in a nameless file, which goes when the process does."""
+
+    def __init__(self, folder: Path, dtype: Any, frame_shape: tuple[int, ...] = ()):
+        self.file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self.dtype = np.dtype(dtype)
+        self.frame_shape = frame_shape
+        self.frame_bytes = self.dtype.itemsize * math.prod(frame_shape)
+        self.count = 0
+
+    def append(self, frames: Array) -> None:
+        self.file.write(np.ascontiguousarray(frames, self.dtype).reshape(-1).view(np.uint8).data)
+        self.count += len(frames)
+
+    def slabs(self, size: int) -> Iterator[tuple[slice, Array]]:
+        self.file.seek(0)
+        for begin in range(0, self.count, size):
+            count = min(size, self.count - begin)
+            values = np.frombuffer(self.file.read(count * self.frame_bytes), self.dtype)
+            yield slice(begin, begin + count), values.reshape(count, *self.frame_shape)
+
+    def store(self, root: h5py.File, name: str) -> h5py.Dataset:
+        dataset = root.create_dataset(name, (self.count, *self.frame_shape), self.dtype)
+        if self.frame_bytes:
+            for rows, values in self.slabs(max(_SLAB_BYTES // self.frame_bytes, 1)):
+                dataset[rows] = values
+        self.file.close()
+        return dataset
+
+
+class TextSpool:
+    """Strings, one for each sequence."""
+
+    def __init__(self, folder: Path, what: str):
+        self.what = what
+        self.codes = Spool(folder, np.uint8)
+        self.sizes = Spool(folder, np.int64)
+        self.longest = 0
+
+    def append(self, texts: Sequence[str], tags: Array) -> None:
+        encoded = [encode(text, self.what, tag) for text, tag in zip(texts, tags, strict=True)]
+        sizes = np.fromiter(map(len, encoded), np.int64, len(encoded))
+        self.codes.append(np.frombuffer(b"".join(encoded), np.uint8))
+        self.sizes.append(sizes)
+        self.longest = max(self.longest, int(sizes.max(initial=0)))
+
+    def store(self, root: h5py.File, name: str, *, fixed_up_to: int = -1) -> h5py.Dataset:
+        dtype = f"S{self.longest + 1}" if self.longest <= fixed_up_to else h5py.string_dtype()
+        dataset = root.create_dataset(name, (self.sizes.count,), dtype)
+        self.codes.file.seek(0)
+        for rows, sizes in self.sizes.slabs(min(_SLAB_BYTES // (self.longest + 1) + 1, SLAB_ROWS)):
+            edges = offsets_of(sizes).tolist()
+            raw = self.codes.file.read(edges[-1])
+            dataset[rows] = np.array(
+                [raw[a:b] for a, b in zip(edges, edges[1:], strict=False)], dtype
+            )
+        return dataset
+
+
+def encode(text: str, what: str, tag: object = None) -> bytes:
+    raw = text.encode(errors="replace")
+    if b"\0" in raw or raw.decode() != text:
+        cause = f"{what} {text[:80]!r} has a NUL or a lone surrogate, which HDF5 cannot hold"
+        raise DataError(cause, place=None if tag is None else sequence(tag))
+    return raw
+
+
+class Stream:
+    """One key. A scalar or a string is stored as a sequence of one frame."""
+
+    def __init__(self, folder: Path, key: str, field: Field):
+        self.key = key
+        self.field = field
+        self.lengths = Spool(folder, np.int64)
+        self.longest = 0
+        #: Of a stream of integers: the greatest, and the tag of its sequence.
+        self.greatest: tuple[int, str] = (-1, "")
+        self.values: Spool | TextSpool
+        if field.dtype == "str":
+            self.values = TextSpool(folder, f"the value of {key!r}")
+        else:
+            self.values = Spool(folder, field.dtype, tuple(size or 0 for size in field.shape[1:]))
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.field.dtype.startswith(("int", "uint")) and len(self.field.shape) <= 1
+
+    def append(self, column: Column, tags: Array) -> None:
+        lengths = column.lengths if isinstance(column, Ragged) else np.ones(len(tags), np.int64)
+        if isinstance(self.values, TextSpool):
+            self.values.append(np.asarray(column).tolist(), tags)
+        elif lengths.any():
+            frames = column.joined() if isinstance(column, Ragged) else column
+            self.values.append(frames)
+            if self.is_sparse and int(frames.max()) > self.greatest[0]:
+                row = np.searchsorted(np.cumsum(lengths), frames.argmax(), "right")
+                self.greatest = int(frames.max()), str(tags[row])
+        self.lengths.append(lengths)
+        self.longest = max(self.longest, int(lengths.max()))
+
+    def files(self) -> list[Any]:
+        held = self.values
+        spools = [held.codes, held.sizes] if isinstance(held, TextSpool) else [held]
+        return [spool.file for spool in (self.lengths, *spools)]
+
+
+def storable(key: str, column: Column, tags: Array, expected: Field | None) -> tuple[Column, Field]:
+    """The column and its field, or a DataError about the first value that does not fit."""
+    if isinstance(column, Ragged):
+        found = [Field(column.dtype.name, (None, *column.frame_shape))]
+        if expected is not None and expected.is_sequence and not column.lengths.any():
+            found = [expected]  # empty lists have no dtype of their own
+    elif column.dtype.kind != "O":
+        found = [Field.of(column.dtype.type())]
+    else:
+        found = [Field.of(value) for value in column]
+    expected = expected or found[0]
+    for row, field in enumerate(found):
+        value = None if isinstance(column, Ragged) else column[row]
+        if value is ABSENT:
+            cause = "is missing, but every sequence of an HDF file has every key"
+        elif field.dtype in ("object", "bfloat16"):
+            kind = field.dtype if field.dtype != "object" else type(value).__name__
+            cause = f"is of the type {kind}, which HDF cannot hold; convert it or leave it out"
+        elif field != expected:
+            cause = f"is {field}, but was {expected} before; convert it in a .map"
+        else:
+            continue
+        raise DataError(f"{key!r} {cause}", place=sequence(tags[row]))
+    is_boxed = not isinstance(column, Ragged) and column.dtype.kind == "O"
+    return (column_of(np.asarray(column).tolist()) if is_boxed else column), expected
