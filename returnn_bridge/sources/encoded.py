@@ -10,11 +10,13 @@ import numpy as np
 
 from returnn_bridge.core import seeds as hashing
 from returnn_bridge.core.checks import known_keys
-from returnn_bridge.core.derived import WrapperSource
+from returnn_bridge.core.columns import values_of
+from returnn_bridge.core.derived import PlanSource, WrapperSource
 from returnn_bridge.core.errors import ConfigError, DataError, sequence
 from returnn_bridge.core.fields import Field
 from returnn_bridge.core.fingerprints import digest
 from returnn_bridge.core.frames import ArrayFrames
+from returnn_bridge.core.plan import Plan
 from returnn_bridge.core.ragged import Ragged
 from returnn_bridge.core.rows import Rows
 from returnn_bridge.core.source import Source
@@ -124,7 +126,34 @@ class EncodedSource(WrapperSource):
         return f"{self.inner.describe()}, as {'sampled ' * sampled}label ids"
 
 
-def error_at(source: Source, position: int, key: str, cause: str) -> DataError:
+def only_encodable(source: Source, key: str, vocabulary: Vocabulary, cache_key: str) -> Source:
+    """``source`` without the rows that ``vocabulary`` refuses, which are counted."""
+
+    def accepts(texts: list[str]) -> bool:
+        try:
+            vocabulary.encode(texts)
+        except EncodingError:
+            return False
+        return True
+
+    def check_all() -> dict[str, Array]:
+        mask = np.ones(len(source), bool)
+        for begin in range(0, len(source), 256):
+            index = np.arange(begin, min(begin + 256, len(source)))
+            texts = values_of(source.read(index, [key]).columns[key])
+            if not accepts(texts):
+                mask[index] = [accepts([text]) for text in texts]
+        return {"mask": mask}
+
+    name = digest(cache_key, key, vocabulary.fingerprint()) if vocabulary.is_cacheable else None
+    mask = KeptArrays("encodable-1", name, check_all).get()["mask"]
+    if not mask.any():
+        raise DataError("every text has a symbol that the labels lack", file=source.describe())
+    plan = Plan.of(source).counted(**source.counts).keep(mask, "unknown_symbols")
+    return source if mask.all() else PlanSource(plan)
+
+
+def _error_at(source: Source, position: int, key: str, cause: str) -> DataError:
     """An error about one text: by file and line if ``source`` can ``locate`` it, or else by tag."""
     if hasattr(source, "locate"):
         file, place = source.locate(position, key)
@@ -148,7 +177,7 @@ def _encode(
             raise EncodingError(f"expected text to encode, found {texts[row]!r:.80}", row)
         return vocabulary.encode(texts.tolist(), seeds)
     except EncodingError as error:
-        raise error_at(source, int(index[error.row]), key, error.cause) from error
+        raise _error_at(source, int(index[error.row]), key, error.cause) from error
 
 
 def _encode_all(source: Source, key: str, vocabulary: Vocabulary) -> dict[str, Array]:

@@ -33,6 +33,8 @@ class Lines:
         self._index = KeptArrays("lines-1", self.key, partial(_index, self.files, self._states))
         #: File ``f`` holds lines ``first_lines[f]`` to ``first_lines[f + 1]``.
         self.first_lines = np.array(self._index.get()["first_lines"])
+        #: Whether each file is gzip or UTF-16, and so is read from a copy.
+        self.copied = np.array(self._index.get()["copied"])
 
     def __len__(self) -> int:
         return int(self.first_lines[-1])
@@ -90,7 +92,7 @@ class Lines:
     @contextmanager
     def _reader(self, owner: int, number: int) -> Iterator[Callable[[int, int], bytes]]:
         index = self._index.get()
-        if index["copied"][owner]:
+        if self.copied[owner]:
             yield lambda start, stop: index["copy"][start:stop].tobytes()
             return
         # Opened for each batch, so that a corpus of many files holds no descriptors.

@@ -31,7 +31,7 @@ _FORMS = {"single": "a string", "list_with_scores": "a list of (score, text) pai
 def open_text_dict(
     files: Sequence[Path], *, vocab: Any = None, item_format: str | None = None
 ) -> Source:
-    """``item_format`` is ``"single"`` or ``"list_with_scores"``; the default is the first item's."""
+    """``item_format`` is ``"single"`` or ``"list_with_scores"``; default: as the first item."""
     one_of("item_format", item_format, [None, *_FORMS])
     return concatenated([TextDictSource(file, vocab, item_format) for file in files])
 
