@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import threading
 import uuid
@@ -19,8 +18,6 @@ from returnn_bridge.core.local import ProcessLocal
 from returnn_bridge.sources.arrow_columns import ArrowColumn
 from returnn_bridge.sources.shared_blocks import SharedBlocks, clean_up_after_workers
 from returnn_bridge.sources.table_store import TableStore
-
-log = logging.getLogger("returnn_bridge")
 
 Columns = dict[str, ArrowColumn]
 Key = tuple[int, tuple[str, ...]]
@@ -135,7 +132,6 @@ class _Blocks:
     def _decode(self, key: Key) -> pa.Table:
         table = self.store.read_block(*key)
         if self.store.compressed:
-            log.debug("decoded block %d of %s", key[0], self.store.describe())
             if key in self.seen:
                 self.blocks_again += 1
                 self.rows_again += len(table)

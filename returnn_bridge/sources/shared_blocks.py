@@ -97,9 +97,11 @@ class SharedBlocks:
         try:
             self._make_room(table.nbytes)
             # Written, not mapped: a full disk is then an error and not a signal.
-            with pa.OSFile(os.fspath(draft), "wb") as file:
-                with pa.ipc.new_stream(file, table.schema) as writer:
-                    writer.write_table(table)
+            with (
+                pa.OSFile(os.fspath(draft), "wb") as file,
+                pa.ipc.new_stream(file, table.schema) as writer,
+            ):
+                writer.write_table(table)
             draft.rename(self._path(name))
         except OSError as error:
             self._give_up(error)

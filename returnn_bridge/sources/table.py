@@ -213,7 +213,7 @@ class TableSource(Source):
 def choose_columns(
     names: Sequence[str], columns: Sequence[str] | None, tag_column: str | None
 ) -> tuple[str | None, list[str]]:
-    """The column of tags, if any, and the streams. The former is a stream only if it is asked for."""
+    """The column of tags, if any, and the streams, which include it only on request."""
     if tag_column is None:
         tag_column = TAG if TAG in names else None
     else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -21,6 +22,8 @@ from returnn_bridge.core.fingerprints import digest, file_digest
 from returnn_bridge.core.types import IntArray
 from returnn_bridge.sources.arrow_columns import field_of, is_untyped
 from returnn_bridge.sources.cache import files_key
+
+log = logging.getLogger("returnn_bridge")
 
 
 class TableStore(ABC):
@@ -138,6 +141,7 @@ class FileStore(TableStore):
             table = self._decode(file, number, names).select(names)
             # Offsets that point outside their data would crash the interpreter.
             table.validate(full=True)
+        log.debug("decoded block %d, %s of %s", block, place, self.files[file])
         expected = self.offsets[block + 1] - self.offsets[block]
         if len(table) != expected:
             cause = f"holds {len(table)} rows, but the file declares {expected}"

@@ -76,12 +76,15 @@ class TensorSource(WrapperSource):
     def read(
         self, index: IntArray, keys: Sequence[str] | None = None, seeds: IntArray | None = None
     ) -> Rows:
-        keys = list(self._fields) if keys is None else keys
-        rows = self.inner.read(index, self._stored(keys))
+        wanted = list(self._fields) if keys is None else keys
+        rows = self.inner.read(index, self._stored(wanted))
         columns = {
             key: self._tensors(key, index, column) if key in self._stems else column
-            for key, column in zip(keys, rows.columns.values(), strict=True)
+            for key, column in zip(wanted, rows.columns.values(), strict=True)
         }
+        for key in self._stems if keys is None and len(index) else ():
+            if (self._kinds(key)[index] == _NOT_STORED).all():
+                del columns[key]
         return Rows(rows.tags, columns)
 
     @property

@@ -14,6 +14,7 @@ from returnn_bridge.core.plan import Plan
 from returnn_bridge.core.rows import Rows, as_sample
 from returnn_bridge.core.source import Source
 from returnn_bridge.core.types import TAG, Sample
+from returnn_bridge.pipes.chain import Chain
 from returnn_bridge.sources.formats import open_paths
 
 _BLOCK_BYTES = 16 << 20
@@ -28,6 +29,8 @@ def row_blocks(data: Any) -> Iterator[Rows]:
     data = _opened(data)
     if isinstance(data, Source):
         return _planned_blocks(Plan.of(data.for_epoch(1, 0)))
+    if (plan := _plan_of_next_pass(data)) is not None:
+        return _planned_blocks(plan)
     if isinstance(data, Mapping) or not (isinstance(data, Iterable) or hasattr(data, "__len__")):
         raise ConfigError(
             f"cannot write a {type(data).__name__}; pass rb.pipe(...) of it, "
@@ -44,7 +47,8 @@ def fields_of(data: Any) -> Mapping[str, Field]:
     """
     data = _opened(data)
     if not isinstance(data, Source):
-        data = getattr(getattr(data, "pipe", data), "source", None)
+        chain = _chain_of(getattr(data, "pipe", data))
+        data = getattr(data, "source", None) if chain is None else chain.origin
     return data.fields if isinstance(data, Source) and data.declares_fields else {}
 
 
@@ -52,17 +56,33 @@ def _opened(data: Any) -> Any:
     return open_paths(data) if isinstance(data, str | os.PathLike) else data
 
 
+def _chain_of(data: Any) -> Chain | None:
+    chain = getattr(data, "_chain", None)
+    return chain if isinstance(chain, Chain) else None
+
+
+def _plan_of_next_pass(pipe: Any) -> Plan | None:
+    """Use up a pass of a pipe that only picks and orders rows; None for anything else."""
+    chain = _chain_of(pipe)
+    if chain is None or chain.sharding or not chain.is_fixed or not hasattr(pipe, "_begin_pass"):
+        return None
+    layout = pipe._planner.peek(max(pipe._passes.upcoming(), 1), 1)
+    if layout.reason or layout.local or layout.finish:
+        return None
+    return pipe._planner.start(pipe._begin_pass(), 1).whole_plan()
+
+
 def _planned_blocks(plan: Plan) -> Iterator[Rows]:
     begin, size = 0, plan.source.rows_per_read
     while begin < len(plan):
         rows = plan.take(slice(begin, begin + size)).read().load()
         begin += len(rows)
-        row_bytes = max(byte_size(rows) // len(rows), 1)
+        row_bytes = max(_byte_size(rows) // len(rows), 1)
         size = int(np.clip(_BLOCK_BYTES // row_bytes, 1, min(4 * size, _BLOCK_ROWS)))
         yield rows
 
 
-def byte_size(rows: Rows) -> int:
+def _byte_size(rows: Rows) -> int:
     """Roughly how much memory the values of these rows take."""
     total = 0
     for column in rows.columns.values():

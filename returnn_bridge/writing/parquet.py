@@ -42,10 +42,10 @@ def write_parquet(
     one_of("compression", compression, COMPRESSIONS)
     if rows_per_group is not None:
         rows_per_group = whole_number("rows_per_group", rows_per_group)
-    frames = _FrameShapes()
+    extents = _Extents()
     declared, count = fields_of(data), 0
     with atomic_file(path, overwrite=overwrite) as draft, ExitStack() as stack, _naming(path):
-        tables = map(table_of, frames.watch(row_blocks(data)))
+        tables = map(table_of, extents.watch(row_blocks(data)))
         writer = None
         for group in regrouped(tables, rows_per_group, _GROUP_BYTES):
             if writer is None:
@@ -56,7 +56,7 @@ def write_parquet(
         if writer is None:
             schema = pa.schema({TAG: pa.string()})
             writer = stack.enter_context(open_writer(draft, schema, compression))
-        writer.add_key_value_metadata({METADATA_KEY: _metadata(schema, frames.shapes, declared)})
+        writer.add_key_value_metadata({METADATA_KEY: _metadata(schema, extents, declared)})
     return count
 
 
@@ -75,15 +75,19 @@ def _naming(path: PathLike) -> Iterator[None]:
         raise DataError(f"Parquet cannot hold these values: {error}", file=path) from error
 
 
-class _FrameShapes:
-    """The axes after time of each key, with None where samples differ."""
+class _Extents:
+    """Each key's axes after time, with None where samples differ, and its largest integer."""
 
     def __init__(self) -> None:
         self.shapes: dict[str, list[int | None]] = {}
+        self.largest: dict[str, int] = {}
 
     def watch(self, blocks: Iterable[Rows]) -> Iterator[Rows]:
         for rows in blocks:
             for key, column in rows.columns.items():
+                if column.dtype.kind in "iu":
+                    values = column.joined() if isinstance(column, Ragged) else column
+                    self.largest[key] = max(self.largest.get(key, 0), int(values.max(initial=0)))
                 if isinstance(column, Ragged):
                     self._note(key, column.frame_shape)
                 elif column.dtype.kind == "O":
@@ -97,18 +101,19 @@ class _FrameShapes:
             self.shapes[key] = [a if a == b else None for a, b in zip(known, shape, strict=False)]
 
 
-def _metadata(
-    schema: pa.Schema, frames: Mapping[str, list[int | None]], declared: Mapping[str, Field]
-) -> str:
+def _metadata(schema: pa.Schema, extents: _Extents, declared: Mapping[str, Field]) -> str:
     entries = {}
     for column in schema:
         field, source = field_of(column.type), declared.get(column.name)
         if field.dtype in ("str", "object"):
             continue
-        frame = frames.get(column.name, field.shape[1:])
+        frame = extents.shapes.get(column.name, field.shape[1:])
         entry: dict[str, Any] = {"dtype": field.dtype, "shape": [*field.shape[:1], *frame]}
-        if source is not None and source.classes is not None and "int" in field.dtype:
-            entry["classes"] = int(source.classes)
+        if source is not None and source.classes is not None:
+            if extents.largest.get(column.name, source.classes) < source.classes:
+                entry["classes"] = int(source.classes)
+            else:  # a map has made other values of it
+                source = None
         if source is not None and source.labels is not None:
             entry["labels"] = [str(label) for label in source.labels]
         entries[column.name] = entry

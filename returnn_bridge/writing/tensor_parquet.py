@@ -15,6 +15,7 @@ from returnn_bridge.core.errors import ConfigError, DataError, sequence
 from returnn_bridge.core.ragged import Ragged
 from returnn_bridge.core.rows import Rows
 from returnn_bridge.core.types import TAG, Array, PathLike
+from returnn_bridge.sources.arrow_columns import is_untyped
 from returnn_bridge.sources.table import column_names
 from returnn_bridge.sources.tensor_table import BYTES, DTYPE, DTYPES, SHAPE
 from returnn_bridge.writing.arrow_tables import COMPRESSIONS, conformed, regrouped, table_of
@@ -51,6 +52,10 @@ def write_tensor_parquet(
         for number, table in enumerate(regrouped(tables, rows_per_file)):
             if number == 0:
                 schema = table.schema
+            # Readers accept files in which a column had only nulls, and so no type.
+            later = [name for name in table.column_names if name in schema.names]
+            for name in (name for name in later if is_untyped(schema.field(name).type)):
+                schema = schema.set(schema.get_field_index(name), table.schema.field(name))
             # Zeros keep the order for readers that sort names as text.
             with open_writer(draft / f"data_chunk_{number:06}.parquet", schema, compression) as out:
                 out.write_table(conformed(table, schema), row_group_size=len(table))
