@@ -1,0 +1,95 @@
+"""From RETURNN's dataset dicts to datasets, chains and sources."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from returnn_bridge import compat
+from returnn_bridge.compat.dataset import Dataset
+from returnn_bridge.compat.options import WRAP_LIVE, OrderOptions, unsupported
+from returnn_bridge.core.checks import alternatives, call_with_options
+from returnn_bridge.core.errors import ConfigError, DataError
+from returnn_bridge.core.source import Source
+from returnn_bridge.pipes.chain import Chain
+from returnn_bridge.sources.returnn_live import is_live_dataset, open_live
+from returnn_bridge.transforms.literals import parse_literal
+
+
+def init_dataset(
+    kwargs: Any,
+    extra_kwargs: Mapping[str, Any] | None = None,
+    default_kwargs: Mapping[str, Any] | None = None,
+    *,
+    parent_dataset: Any = None,
+) -> Any:
+    """The dataset for a dict, a function that returns one, a dict's text, or a dataset.
+
+    ``extra_kwargs`` override the dict, and ``default_kwargs`` fill its gaps.
+    """
+    if callable(kwargs) and not isinstance(kwargs, type) and not is_live_dataset(kwargs):
+        kwargs = kwargs()
+    if isinstance(kwargs, str):
+        kwargs = _parse(kwargs)
+    if isinstance(kwargs, Dataset) or is_live_dataset(kwargs):
+        if extra_kwargs:
+            raise ConfigError(
+                f"{dict(extra_kwargs)} cannot change {kwargs!r}, which exists already"
+            )
+        if not isinstance(kwargs, Dataset) and hasattr(kwargs, "initialize"):
+            kwargs.initialize()
+        return kwargs
+    if not isinstance(kwargs, Mapping):
+        raise ConfigError(f"a dataset is a dict with a 'class', or a dataset; not {kwargs!r:.80}")
+    defaults = {**_inherited(parent_dataset), **(default_kwargs or {})}
+    options = {**defaults, **kwargs, **(extra_kwargs or {})}
+    kind = _dataset_class(options.pop("class", None))
+    return init_dataset(call_with_options(kind.__name__, kind, **options))
+
+
+def chain_of(config: Any) -> Chain:
+    """The epochs that a dataset, or its dict, describes."""
+    dataset = init_dataset(config)
+    return dataset._chain if isinstance(dataset, Dataset) else Chain(open_live(dataset))
+
+
+def corpus_of(config: Any) -> Source:
+    """All its sequences in stored order, whatever its ordering options say."""
+    dataset = init_dataset(config)
+    return dataset._source if isinstance(dataset, Dataset) else open_live(dataset).random_access()
+
+
+def child_of(config: Any, parent: OrderOptions, **defaults: Any) -> Any:
+    """A combinator's child. It gets the seed offset; the combinator shards what it makes."""
+    if parent.random_seed_offset:
+        defaults = {"random_seed_offset": parent.random_seed_offset, **defaults}
+    return init_dataset(config, default_kwargs=defaults)
+
+
+def _inherited(parent: Any) -> dict[str, Any]:
+    if parent is None:
+        return {}
+    holder = parent._options if isinstance(parent, Dataset) else parent
+    names = ("random_seed_offset", "_num_shards", "_shard_index")
+    return {name: getattr(holder, name) for name in names if hasattr(holder, name)}
+
+
+def _parse(text: str) -> Any:
+    try:
+        return parse_literal(text, file="the dataset's text")
+    except DataError as error:
+        raise ConfigError(f"{error}; the text must be a literal dict, as it is never run") from None
+
+
+def _dataset_class(name: Any) -> type:
+    if isinstance(name, type):
+        return name
+    if name == "ExternSprintDataset":
+        raise unsupported("ExternSprintDataset, which needs RASR's binary,")
+    known = [n for n in compat.__all__ if n.endswith(("Dataset", "Wrapper")) and n != "Dataset"]
+    if name not in known:
+        raise ConfigError(
+            f"the dataset class {name!r} is unknown; {alternatives(name, known)}; or, {WRAP_LIVE}"
+        )
+    kind: type = getattr(compat, name)
+    return kind

@@ -1,0 +1,306 @@
+"""RETURNN's dataset protocol, over a chain."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import warnings
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from returnn_bridge.compat.epoch_view import EpochView, PlannedView, StreamedView, view_of
+from returnn_bridge.compat.options import WRAP_LIVE, OrderOptions
+from returnn_bridge.core import seeds
+from returnn_bridge.core.checks import alternatives, known_keys, whole_number
+from returnn_bridge.core.errors import ConfigError, DataError, sequence
+from returnn_bridge.core.fields import Field
+from returnn_bridge.core.plan import Plan
+from returnn_bridge.core.source import Source
+from returnn_bridge.core.stage import BaseStage
+from returnn_bridge.core.stream import Stream
+from returnn_bridge.core.types import DATA, TAG, Array, IntArray
+from returnn_bridge.pipes.chain import Chain
+from returnn_bridge.sources.sort_lengths import SortedBy, TagLengths
+from returnn_bridge.sources.tag_index import TagIndex
+
+_ORDER_OPTIONS = [field.name for field in dataclasses.fields(OrderOptions)]
+# These only copy files to a local disk or size a cache, which changes no sample.
+_SITE_OPTIONS = ("use_cache_manager", "use_file_cache", "cache_byte_size")
+_CHUNK = "cut sequences with .chunk() or ChunkingIterDataPipe instead"
+# Each with the values that switch it off, and what to do instead.
+_LEGACY_OPTIONS = {
+    "window": ((None, 1), "stack neighbouring frames in a .map instead"),
+    "context_window": ((None, 0), "add the context in a .map instead"),
+    "shuffle_frames_of_nseqs": ((None, 0), "use .chunk(1).shuffle() instead"),
+    "chunking": ((None, 0, "0"), _CHUNK),
+    "min_chunk_size": ((None, 0), _CHUNK),
+    "chunking_variance": ((None, 0), _CHUNK),
+}
+
+
+class DatasetSeq(NamedTuple):
+    """What ``get_corpus_seq`` returns."""
+
+    seq_idx: int
+    features: dict[str, Array]
+    seq_tag: str
+
+
+class Dataset:
+    """RETURNN's dataset protocol and base options.
+
+    A subclass opens its data and calls ``super().__init__(corpus, *stages, **kwargs)``. ``corpus``
+    is the source of all sequences, whose ``sort_lengths`` the orderings use and whose ``fields``
+    answer ``get_data_dim`` and its kin. ``stages`` follow the base options' own. ``kwargs`` are
+    all options that the subclass does not take; unknown ones are refused here.
+    """
+
+    def __init__(self, corpus: Source | Stream, /, *stages: BaseStage, **options: Any):
+        self.name: str = options.pop("name", None) or type(self).__name__
+        self._estimated_num_seqs = options.pop("estimated_num_seqs", None)
+        self._options = self._read_options(options)
+        self._corpus = corpus
+        self._own_stages = stages
+        self.epoch: int | None = None
+        self._explicit_order: IntArray | None = None
+        self._chain = self._make_chain()
+        if self.partition_epoch > 1 and self._options.seq_list_filter_file is not None:
+            warnings.warn(
+                f"{self.name}: as in RETURNN, seq_list_filter_file applies after partition_epoch, "
+                "so the sub-epochs differ in size",
+                stacklevel=2,
+            )
+
+    @classmethod
+    def _read_options(cls, options: Mapping[str, Any]) -> OrderOptions:
+        """The base options among ``options``, after refusing all that would be ignored."""
+        known = [*_ORDER_OPTIONS, *_SITE_OPTIONS, "name", "estimated_num_seqs"]
+        for name, value in options.items():
+            if name in _LEGACY_OPTIONS:
+                neutral, remedy = _LEGACY_OPTIONS[name]
+                if value not in neutral:
+                    raise ConfigError(
+                        f"{cls.__name__}: {name}={value!r} is not supported; {remedy}"
+                    )
+            elif name not in known:
+                own = inspect.signature(cls).parameters.values()
+                named = [p.name for p in own if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+                raise ConfigError(
+                    f"{cls.__name__} does not support the option {name!r}; "
+                    f"{alternatives(name, [*named, *known])}; or, {WRAP_LIVE}"
+                )
+        return OrderOptions.checked(**{name: options.get(name) for name in _ORDER_OPTIONS})
+
+    def _make_chain(self) -> Chain:
+        """What an epoch holds. Combinators that leave the ordering to a child override this."""
+        origin, lengths_file = self._corpus, self._options.seq_order_seq_lens_file
+        if lengths_file is not None:
+            origin = SortedBy(self._source, TagLengths(lengths_file))
+        return Chain(origin).then(*self._options.stages(origin), *self._own_stages)
+
+    @property
+    def seq_ordering(self) -> Any:
+        return self._options.seq_ordering
+
+    @property
+    def partition_epoch(self) -> int:
+        return self._options.partition_epoch
+
+    @property
+    def repeat_epoch(self) -> int:
+        return self._options.repeat_epoch
+
+    @property
+    def random_seed_offset(self) -> int:
+        return self._options.random_seed_offset
+
+    def initialize(self) -> None:
+        """Nothing is left to do: the constructor opens the data."""
+
+    def supports_sharding(self) -> bool:
+        return isinstance(self._corpus, Source)
+
+    def set_sharding(self, *, num_shards: int, shard_index: int) -> None:
+        shards = {"_num_shards": num_shards, "_shard_index": shard_index}
+        self._options = OrderOptions.checked(**{**vars(self._options), **shards})
+        self._chain = self._make_chain()
+        self.__dict__.pop("_view", None)
+
+    def init_seq_order(
+        self,
+        epoch: int | None = None,
+        seq_list: Sequence[str] | None = None,
+        seq_order: Sequence[int] | None = None,
+    ) -> bool:
+        """Start an epoch. Explicit tags or corpus indices replace the ordering options."""
+        epoch = None if epoch is None else whole_number("epoch", epoch)
+        if seq_order is not None:
+            self._explicit_order = self._checked_indices(seq_order)
+        else:
+            self._explicit_order = None if seq_list is None else self._find(seq_list)
+        self.epoch = epoch
+        self.__dict__.pop("_view", None)
+        return True
+
+    def finish_epoch(self, *, free_resources: bool = False) -> None:
+        self.init_seq_order(None)
+
+    def is_less_than_num_seqs(self, n: int) -> bool:
+        return self._view.has(n)
+
+    @property
+    def num_seqs(self) -> int:
+        if self.epoch is None and self._explicit_order is None:
+            return 0
+        return len(self._plan("the number of sequences"))
+
+    @property
+    def estimated_num_seqs(self) -> int | None:
+        plan = self._view.plan
+        return self._estimated_num_seqs if plan is None else len(plan)
+
+    def load_seqs(self, start: int, end: int) -> None:
+        self._view.release(start)
+
+    def get_data(self, seq_idx: int, key: str) -> Array:
+        sample = self._view.sample(seq_idx)
+        known_keys("get_data", [key], sample)
+        return np.asarray(sample[key])
+
+    def get_tag(self, sorted_seq_idx: int) -> str:
+        return self._view.tag(sorted_seq_idx)
+
+    def get_seq_length(self, seq_idx: int) -> dict[str, int]:
+        """Each key's length; 1 for a scalar."""
+        sample = self._view.sample(seq_idx)
+        return {key: (*np.shape(value), 1)[0] for key, value in sample.items() if key != TAG}
+
+    def get_complete_frac(
+        self, sorted_seq_idx: int, *, allow_only_lr_suitable: bool = False
+    ) -> float | None:
+        if self._view.plan is not None:
+            return (sorted_seq_idx + 1) / max(self.num_seqs, 1)
+        if allow_only_lr_suitable:
+            return None
+        return (sorted_seq_idx + 1) / max(self._estimated_num_seqs or 1000, sorted_seq_idx + 2)
+
+    def get_current_seq_order(self) -> IntArray:
+        plan = self._plan("the order of the corpus")
+        if not len(plan) or plan.source is self._corpus or plan.source is self._chain.origin:
+            return plan.index
+        return self._find(plan.tags())
+
+    def get_corpus_seq_idx(self, seq_idx: int) -> int:
+        if "_view" not in self.__dict__ or self._order[0] is not self._view:
+            self._order = self._view, self.get_current_seq_order()
+        return int(self._order[1][seq_idx])
+
+    _order: tuple[Any, Any] = (None, None)
+
+    def have_corpus_seq_idx(self) -> bool:
+        return isinstance(self._corpus, Source)
+
+    def have_get_corpus_seq(self) -> bool:
+        return isinstance(self._corpus, Source)
+
+    def get_corpus_seq(self, corpus_seq_idx: int) -> DatasetSeq:
+        sample = self._source[corpus_seq_idx]
+        tag = sample.pop(TAG)
+        return DatasetSeq(corpus_seq_idx, {k: np.asarray(v) for k, v in sample.items()}, tag)
+
+    def get_all_tags(self) -> list[str]:
+        return list(self._source.tags().tolist())
+
+    def get_total_num_seqs(self, *, fast: bool = False) -> int:
+        return len(self._source)
+
+    def get_data_keys(self) -> list[str]:
+        return list(self._fields)
+
+    def get_target_list(self) -> list[str]:
+        return [key for key in self.get_data_keys() if key != DATA]
+
+    def get_data_dim(self, key: str) -> int:
+        field = self._field(key)
+        return field.classes or (field.shape[-1] if len(field.shape) > 1 else None) or 1
+
+    def get_data_dtype(self, key: str) -> str:
+        dtype = self._field(key).dtype
+        return "string" if dtype == "str" else dtype
+
+    def get_data_shape(self, key: str) -> list[int | None]:
+        return list(self._field(key).shape[1:])
+
+    def is_data_sparse(self, key: str) -> bool:
+        return self._field(key).classes is not None
+
+    @property
+    def num_inputs(self) -> int:
+        return self.get_data_dim(DATA) if DATA in self._fields else 0
+
+    @property
+    def num_outputs(self) -> dict[str, tuple[int, int]]:
+        return {key: (self.get_data_dim(key), len(f.shape)) for key, f in self._fields.items()}
+
+    @property
+    def labels(self) -> dict[str, list[str]]:
+        return {key: list(f.labels) for key, f in self._fields.items() if f.labels is not None}
+
+    @property
+    def _source(self) -> Source:
+        return self._corpus if isinstance(self._corpus, Source) else self._corpus.random_access()
+
+    @cached_property
+    def _fields(self) -> Mapping[str, Field]:
+        if isinstance(self._corpus, Source):
+            return self._corpus.fields
+        view = self._view if self.epoch is not None else view_of(self._chain, 1)
+        return view.fields()
+
+    def _field(self, key: str) -> Field:
+        known_keys(self.name, [key], self._fields)
+        return self._fields[key]
+
+    @cached_property
+    def _view(self) -> EpochView:
+        if self._explicit_order is not None:
+            seed = seeds.derive(0, self.epoch or 1, "source")
+            return PlannedView(Plan.of(self._source, seed).draw(self._explicit_order))
+        if self.epoch is not None:
+            return view_of(self._chain, self.epoch)
+        if isinstance(self._corpus, Stream):
+            return StreamedView(iter(()))
+        return PlannedView(Plan(self._corpus, np.zeros(0, np.int64)))
+
+    def _plan(self, wanted: str) -> Plan:
+        if self._view.plan is None:
+            raise NotImplementedError(f"{self.name} knows {wanted} only after reading")
+        return self._view.plan
+
+    def _checked_indices(self, seq_order: Sequence[int]) -> IntArray:
+        index, size = np.asarray(seq_order), len(self._source)
+        whole = index.ndim == 1 and index.dtype.kind in "iu"
+        if index.size and not (whole and index.min() >= 0 and index.max() < size):
+            raise ConfigError(f"seq_order must hold integers from 0 to {size - 1}, not {index!r}")
+        return index.astype(np.int64)
+
+    def _find(self, tags: Any) -> IntArray:
+        wanted = np.asarray(tags, np.str_)
+        found = self._tag_index.find(wanted)
+        for tag in wanted[found < 0][:1]:
+            raise DataError(f"is not in {self._source.describe()}", place=sequence(tag))
+        return found
+
+    @cached_property
+    def _tag_index(self) -> TagIndex:
+        return TagIndex(self._source.tags(), self.name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        remade = ("_view", "_order", "_tag_index")
+        return {name: value for name, value in self.__dict__.items() if name not in remade}
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r} epoch={self.epoch}>"

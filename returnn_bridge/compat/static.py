@@ -1,0 +1,77 @@
+"""A dataset from a list in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from returnn_bridge.compat.dataset import Dataset
+from returnn_bridge.core.checks import known_keys
+from returnn_bridge.core.derived import WrapperSource
+from returnn_bridge.core.errors import ConfigError, DataError, sequence
+from returnn_bridge.core.fields import Field
+from returnn_bridge.core.memory import RowsSource
+from returnn_bridge.core.rows import Rows
+from returnn_bridge.core.source import Source
+from returnn_bridge.core.types import DATA, TAG
+
+
+class StaticDataset(Dataset):
+    """``data`` is a list of dicts of arrays. Tags are ``seq-N``."""
+
+    def __init__(
+        self,
+        data: Sequence[Mapping[str, Any]],
+        target_list: Sequence[str] | None = None,
+        input_dim: int | None = None,
+        output_dim: Mapping[str, Any] | int | None = None,
+        **kwargs: Any,
+    ):
+        if not len(data) or not all(isinstance(entry, Mapping) for entry in data):
+            raise ConfigError(f"StaticDataset needs a list of dicts of arrays, not {data!r:.80}")
+        keys = sorted(data[0])
+        for number, entry in enumerate(data):
+            if entry.keys() != data[0].keys():
+                cause = f"has the keys {sorted(entry)}, but the first sequence has {keys}"
+                raise DataError(cause, place=sequence(f"seq-{number}"))
+        known_keys("target_list", target_list or (), keys)
+        self._target_list = target_list
+        samples = [
+            {**{key: entry[key] for key in keys}, TAG: f"seq-{number}"}
+            for number, entry in enumerate(data)
+        ]
+        dims = {"classes": output_dim} if isinstance(output_dim, int) else dict(output_dim or {})
+        known_keys("output_dim", dims, keys)
+        dims = {DATA: input_dim, **dims}
+        super().__init__(_WithClasses(RowsSource(Rows.from_samples(samples)), dims), **kwargs)
+
+    def get_target_list(self) -> list[str]:
+        return super().get_target_list() if self._target_list is None else list(self._target_list)
+
+
+class _WithClasses(WrapperSource):
+    """Integer keys of one axis are sparse, with the declared number of classes."""
+
+    def __init__(self, inner: Source, dims: Mapping[str, Any]):
+        super().__init__(inner)
+        self._fields = dict(inner.fields)
+        for key, field in inner.fields.items():
+            if dims.get(key) is None:
+                continue
+            dim = int(np.ravel(dims[key])[0])
+            if len(field.shape) <= 1 and field.dtype.startswith(("int", "uint")):
+                self._fields[key] = replace(field, classes=dim)
+            elif len(field.shape) > 1 and field.shape[-1] not in (None, dim):
+                raise ConfigError(
+                    f"StaticDataset: {key!r} is {field}, but its dim is given as {dim}"
+                )
+
+    @property
+    def fields(self) -> Mapping[str, Field]:
+        return self._fields
+
+    def describe(self) -> str:
+        return self.inner.describe()

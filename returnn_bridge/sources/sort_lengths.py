@@ -1,0 +1,63 @@
+"""Sorting lengths that come from somewhere other than the data."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from returnn_bridge.core.derived import WrapperSource
+from returnn_bridge.core.errors import DataError, sequence
+from returnn_bridge.core.fingerprints import digest
+from returnn_bridge.core.source import Source
+from returnn_bridge.core.types import IntArray, PathLike
+from returnn_bridge.transforms.literals import read_literal
+
+
+class TagLengths:
+    """A file with a Python or JSON dict from tag to length, or to one length a key."""
+
+    def __init__(self, path: PathLike, key: str | None = None):
+        self.path = os.fspath(path)
+        self.key = key
+        self._lengths = read_literal(path)
+        if not isinstance(self._lengths, Mapping):
+            raise DataError("does not hold a dict from tags to lengths", file=path)
+
+    def of(self, tags: Sequence[str]) -> IntArray:
+        found: list[Any] = [self._lengths.get(tag) for tag in tags]
+        if self.key is not None:
+            found = [entry.get(self.key) if isinstance(entry, dict) else entry for entry in found]
+        for tag, length in zip(tags, found, strict=True):
+            if type(length) not in (int, float) or not 0 <= length < 2**62:
+                cause = "has no length here" if length is None else f"{length!r} is not a length"
+                raise DataError(cause, file=self.path, place=sequence(tag))
+        return np.array(found) if found else np.zeros(0, np.int64)
+
+
+class SortedBy(WrapperSource):
+    """``inner`` with other sorting lengths: an array, or a file's by tag."""
+
+    def __init__(self, inner: Source, lengths: IntArray | TagLengths):
+        super().__init__(inner)
+        self._given = lengths
+        self._found: IntArray | None = None
+
+    def sort_lengths(self) -> IntArray:
+        if not isinstance(self._given, TagLengths):
+            return self._given
+        if self._found is None:
+            self._found = self._given.of(self.inner.tags().tolist())
+        return self._found
+
+    def for_epoch(self, epoch: int, seed: int) -> Source:
+        inner = self.inner.for_epoch(epoch, seed)
+        return self if inner is self.inner else SortedBy(inner, self._given)
+
+    def fingerprint(self) -> str:
+        return digest(self.inner.fingerprint(), self.sort_lengths())
+
+    def describe(self) -> str:
+        return self.inner.describe()
