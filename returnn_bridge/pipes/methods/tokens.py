@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from returnn_bridge.pipes.methods.base import Chainable
+from returnn_bridge.pipes.methods.selecting import SelectingMethods
 
 
-class TokenMethods(Chainable):
+class TokenMethods(SelectingMethods):
     pass
