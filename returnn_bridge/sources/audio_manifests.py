@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from returnn_bridge.core.checks import known_keys
+from returnn_bridge.core.checks import call_with_options, known_keys
 from returnn_bridge.core.errors import ConfigError, DataError
 from returnn_bridge.core.source import Source
 from returnn_bridge.core.types import DATA, TAG, Array
@@ -24,7 +24,7 @@ from returnn_bridge.sources.cache import files_key
 from returnn_bridge.sources.concat import concatenated
 from returnn_bridge.sources.encoded import encoded
 from returnn_bridge.sources.kaldi import audio_lists, read_kaldi
-from returnn_bridge.sources.records import Records, read_records, refuse_csv_options
+from returnn_bridge.sources.records import Records, read_records
 from returnn_bridge.sources.table_options import table_source
 from returnn_bridge.sources.transcripts import CLASSES, TEXT
 from returnn_bridge.transforms.vocabularies import load_vocabulary
@@ -71,8 +71,8 @@ def open_audio_manifest(
     parts = []
     for path in audio_lists([Path(file) for file in files]):
         if path.suffix.lower() == ".scp":
-            refuse_csv_options(path, **named, **dialect)
-            tags, paths, spans, found = read_kaldi(path)
+            given = {key: value for key, value in (named | dialect).items() if value is not None}
+            tags, paths, spans, found = call_with_options(str(path), read_kaldi, path, **given)
             listing, cache_key = _Listing(tags, paths, None, spans, found), None
         else:
             listing = _read_listing(path, audio_column, text_column, tag_column, dialect)

@@ -58,25 +58,23 @@ def layouts_of(
 ) -> list[Layout]:
     """One layout for each archive or folder, with the index files among ``paths`` dealt out."""
     files = [Path(os.path.abspath(os.path.expanduser(path))) for path in paths]
-    indices = [file for file in files if file.name.endswith(_INDEX_SUFFIXES)]
-    stores = [file for file in files if file not in indices]
-    if not stores:
-        raise ConfigError(f"an OggZip needs a zip archive or its unpacked folder, not just {paths}")
     one_name = content_name is None or isinstance(content_name, str)
-    names: Any = [content_name] * len(stores) if one_name else content_name
-    if len(names) != len(stores):
-        raise ConfigError(f"content_name has {len(names)} names for {len(stores)} archives")
-    layouts = [Layout(path, name, prefixed) for path, name in zip(stores, names, strict=True)]
-    for index in indices:
-        name = index.name.removesuffix(".gz").removesuffix(".txt")
-        owners = [
-            at for at, layout in enumerate(layouts) if name in (layout.name, layout.path.stem)
-        ]
+    names: Any = [content_name] * len(files) if one_name else content_name
+    if len(names) != len(files):
+        raise ConfigError(f"content_name has {len(names)} names for {len(files)} paths")
+    named = list(zip(files, names, strict=True))
+    indices = [(file, name) for file, name in named if file.name.endswith(_INDEX_SUFFIXES)]
+    layouts = [Layout(file, name, prefixed) for file, name in named if (file, name) not in indices]
+    if not layouts:
+        raise ConfigError(f"an OggZip needs a zip archive or its unpacked folder, not just {paths}")
+    for index, given in indices:
+        name = given or index.name.removesuffix(".gz").removesuffix(".txt")
+        owners = [at for at, layout in enumerate(layouts) if layout.name == name]
         owners = [at for at in owners if layouts[at].path.parent == index.parent] or owners
         if len(owners) != 1 or layouts[owners[0]].index_file:
             raise ConfigError(
                 f"{index} must replace the index of exactly one archive called {name}.zip, "
-                f"and be the only file to do so; the archives are {[*map(str, stores)]}"
+                "and be the only file to do so; rename it, or list content_name for each path"
             )
         layouts[owners[0]] = replace(layouts[owners[0]], index_file=index)
     return [_with_sibling_index(layout) for layout in layouts]
@@ -135,10 +133,8 @@ class _ZipClips(Clips):
         self.index = index
         self.members = ZipMembers(StoredFile(layout.path), index.members)
         if len(self) and index.members[:, 0].max() < 0:
-            cause = (
-                f"holds none of the audio files that its index lists, such as {index.files.at(0)!r} "
-                f"in {'its top folder' if layout.prefixed is False else 'the folder of its name'}"
-            )
+            where = "at its top" if layout.prefixed is False else "in a folder named like the index"
+            cause = f"holds none of the listed audio files, such as {index.files.at(0)!r}, {where}"
             raise DataError(cause, file=layout.path)
 
     def encoded(self, row: int) -> bytes:

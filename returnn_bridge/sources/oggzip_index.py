@@ -90,11 +90,9 @@ def _content_name(layout: Layout, members: Mapping[str, zipfile.ZipInfo]) -> str
         return names[0]
     if layout.index_file is not None:
         return layout.name
-    if not names:
-        cause = f"holds no index {layout.name}.txt, so it is no OggZip; unpack other archives first"
-    else:
-        cause = f"holds no index {layout.name}.txt; for content_name=, {alternatives(layout.name, names)}"
-    raise DataError(cause, file=layout.path)
+    hint = f"for content_name=, {alternatives(layout.name, names)}"
+    hint = hint if names else "it is no OggZip, so unpack it first"
+    raise DataError(f"holds no index {layout.name}.txt; {hint}", file=layout.path)
 
 
 def _columns(entries: Any, where: str) -> tuple[dict[str, Array], list[str]]:

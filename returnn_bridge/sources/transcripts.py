@@ -20,6 +20,7 @@ TEXT = "text"
 CLASSES = "classes"
 #: The key under which a transcript comes as UTF-8 bytes, not as a string.
 ORTH = "orth"
+_ORTH_FIELD = Field("uint8", classes=256, labels=[chr(byte) for byte in range(256)])
 
 
 class PackedStrings:
@@ -90,9 +91,7 @@ class Transcripts(Source):
 
     @property
     def fields(self) -> Mapping[str, Field]:
-        return {
-            k: Field("uint8", classes=256) if k == ORTH else Field("str", ()) for k in self.keys
-        }
+        return {k: _ORTH_FIELD if k == ORTH else Field("str", ()) for k in self.keys}
 
     def lengths(self, key: str) -> IntArray | None:
         return self._bytes.lengths if key == ORTH and key in self.keys else None

@@ -7,7 +7,7 @@ import os
 import re
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -29,6 +29,9 @@ _UNKNOWN_SIZES = (range(0x7F000000, 0x80000030), range(0xFFFFF000, 0x100000000))
 _NIST_COUNT = re.compile(rb"sample_count -i (\d+)")
 _OGG_PAGE = struct.Struct("<4sBBqIIIB")
 _OGG_END_OF_STREAM = 4
+_LONGEST_OGG_PAGE = 1 << 16
+_MOST_FRAMES_PER_PAGE = 1 << 20
+_SETTLING_SECONDS = 2
 # Beyond this, a header's word is not enough to reserve memory.
 _FRAMES_PER_READ = 1 << 24
 
@@ -63,16 +66,23 @@ def vorbis_header(head: bytes, tail: bytes) -> Header | None:
     This skips the decoder's costly setup. It counts too many frames in a stream that does not
     start at time zero, so the caller needs a second witness.
     """
-    last = tail.rfind(b"OggS\0", 0, len(tail) - _OGG_PAGE.size + 5)
-    if last < 0 or len(head) < 44 or head[:4] != b"OggS" or head[28:35] != b"\x01vorbis":
+    if len(head) < 44 or head[:4] != b"OggS" or head[28:35] != b"\x01vorbis":
         return None
-    _, _, flags, frames, serial, _, _, segments = _OGG_PAGE.unpack_from(tail, last)
-    table = last + _OGG_PAGE.size
-    whole = table + segments + sum(tail[table : table + segments]) == len(tail)
-    if not (whole and flags & _OGG_END_OF_STREAM and serial == _OGG_PAGE.unpack_from(head)[4]):
-        return None
+    frames = _closing_granule(head, tail) or 0
     channels, rate = struct.unpack_from("<BI", head, 39)
     return Header(frames, rate, channels) if frames > 0 and rate and channels else None
+
+
+def _closing_granule(head: bytes, tail: bytes) -> int | None:
+    """The time on the last Ogg page, if that page is whole and ends the file's first stream."""
+    last = tail.rfind(b"OggS\0", 0, len(tail) - _OGG_PAGE.size + 5)
+    if last < 0:
+        return None
+    _, _, flags, granule, serial, _, _, segments = _OGG_PAGE.unpack_from(tail, last)
+    table = last + _OGG_PAGE.size
+    whole = table + segments + sum(tail[table : table + segments]) <= len(tail)
+    closes = flags & _OGG_END_OF_STREAM and serial == _OGG_PAGE.unpack_from(head)[4]
+    return granule if whole and closes else None
 
 
 def decode(encoded: Encoded, span: tuple[float, float] | None = None) -> tuple[Array, int]:
@@ -82,15 +92,13 @@ def decode(encoded: Encoded, span: tuple[float, float] | None = None) -> tuple[A
         start, stop = 0, reader.frames
         if span is not None:
             start, stop = frames_of_span(span, reader.frames, reader.samplerate)
-        if start and reader.format == "MP3":  # its seeks are not exact to the sample
-            samples = _read(reader, stop)[start:]
-        else:
-            if start:
-                reader.seek(start)
-            samples = _read(reader, stop - start)
+        entry = _entry_before(start, reader)
+        if entry:
+            reader.seek(entry)
+        samples = _read(reader, stop - entry)[start - entry :]
         if exact and len(samples) < stop - start:
             raise DataError(
-                f"the audio is cut short or damaged: {len(samples)} of {stop - start} samples decode"
+                f"the audio is cut short or damaged: {len(samples)} of {stop - start} samples read"
             )
         if not len(samples):
             raise DataError("the audio is empty")
@@ -128,10 +136,11 @@ def _opened(encoded: Encoded) -> Iterator[_Reader]:
     try:
         if not (len(encoded) if isinstance(encoded, bytes) else os.path.getsize(encoded)):
             raise DataError("the audio file is empty")
-        file = io.BytesIO(encoded) if isinstance(encoded, bytes) else os.fsencode(encoded)
+        file = _in_memory(encoded) if isinstance(encoded, bytes) else os.fsencode(encoded)
         with _Reader(file) as reader:
             if _is_cut_short(reader, encoded):
-                raise DataError("the audio is cut short: the file ends before the recording does")
+                chained = ", or is an Ogg of several streams" * (reader.format == "OGG")
+                raise DataError(f"the audio is cut short{chained}")
             if not reader.frames:
                 raise DataError("the audio is empty")
             yield reader
@@ -142,17 +151,28 @@ def _opened(encoded: Encoded) -> Iterator[_Reader]:
         raise DataError(f"the audio cannot be read: {error.strerror}") from error
 
 
+def _in_memory(content: bytes) -> int | io.BytesIO:
+    """If possible a descriptor, which libsndfile reads without taking the GIL, and closes."""
+    with suppress(AttributeError, OSError):
+        descriptor = os.memfd_create("audio")
+        with suppress(OSError):
+            if os.pwrite(descriptor, content, 0) == len(content):
+                return descriptor
+        os.close(descriptor)
+    return io.BytesIO(content)
+
+
 def _is_cut_short(reader: _Reader, encoded: Encoded) -> bool:
     if reader.format == "NIST":
         stated = _NIST_COUNT.search(_bytes_at(encoded, 0, 1024))
         return stated is not None and int(stated[1]) > reader.frames
-    log = reader.extra_info
     if reader.format == "OGG":
-        return "lacks an end-of-stream" in log or reader.frames >= 1 << 62
+        head, tail = _bytes_at(encoded, 0, _OGG_PAGE.size), _bytes_at(encoded, -_LONGEST_OGG_PAGE)
+        return _closing_granule(head, tail) is None
     # One byte may be the padding of an odd size, which some writers leave out.
     return any(
         int(stated) > int(found) + 1 and not any(int(stated) in sizes for sizes in _UNKNOWN_SIZES)
-        for stated, found in _SIZE_MISMATCH.findall(log)
+        for stated, found in _SIZE_MISMATCH.findall(reader.extra_info)
     )
 
 
@@ -170,12 +190,20 @@ def _states_its_length(reader: _Reader, encoded: Encoded) -> bool:
     return first_frame[at : at + 4] in (b"Xing", b"Info")
 
 
-def _bytes_at(encoded: Encoded, start: int, size: int) -> bytes:
-    if isinstance(encoded, bytes):
-        return encoded[start : start + size]
-    with open(encoded, "rb") as file:
-        file.seek(start)
+def _bytes_at(encoded: Encoded, start: int, size: int = -1) -> bytes:
+    """A negative ``start`` counts from the end."""
+    with io.BytesIO(encoded) if isinstance(encoded, bytes) else open(encoded, "rb") as file:
+        file.seek(start if start >= 0 else max(file.seek(0, os.SEEK_END) + start, 0))
         return file.read(size)
+
+
+def _entry_before(start: int, reader: _Reader) -> int:
+    """Where to seek, so that the samples from ``start`` match those of the whole file."""
+    if start and reader.subtype == "VORBIS":  # a seek into the last page lands in the wrong place
+        return max(min(start, reader.frames - _MOST_FRAMES_PER_PAGE), 0)
+    if start and reader.format in ("OGG", "MP3"):  # Opus and MP3 depend on earlier frames
+        return max(start - _SETTLING_SECONDS * reader.samplerate, 0)
+    return start
 
 
 def _read(reader: _Reader, frames: int) -> Array:

@@ -14,9 +14,9 @@ from returnn_bridge.core.types import Array, IntArray
 
 #: Frames that a delta looks at.
 DELTA_WIDTH = 9
-# Frames are transformed in blocks of this many samples, which stay in the processor's cache.
-_BLOCK_SAMPLES = 1 << 16
-_BANDS_PER_PRODUCT = 16
+# Frames are transformed in blocks of this many samples, so that long recordings need little memory.
+_BLOCK_SAMPLES = 1 << 20
+_BANDS_PER_PRODUCT = 8
 # Slaney's mel scale is linear up to 1 kHz and logarithmic above.
 _KNEE_HZ, _KNEE_MEL, _LOG_STEP = 1000.0, 15.0, math.log(6.4) / 27
 
