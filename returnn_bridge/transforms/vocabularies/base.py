@@ -69,6 +69,10 @@ class Vocabulary(ABC):
         """This vocabulary, with at most ``count`` threads of its own for one call."""
         return self
 
+    def find(self, label: str) -> int | None:
+        """The id of a label, if there is one."""
+        return self.labels.index(label) if label in self.labels else None
+
     def checked_ids(self, ids: Iterable[int]) -> list[int]:
         numbers, size = [int(number) for number in ids], self.size
         for number in numbers:

@@ -63,7 +63,7 @@ class BytePairs(Words):
             piece, final = todo.pop()
             label = piece if final else piece + _GOES_ON
             pair = self._parts.get(piece + _WORD_END if final else piece)
-            if label in self.table.ids or pair is None or pair[1] == _WORD_END:
+            if label in self.table.ids or pair is None:
                 pieces.append(label)
             else:
                 todo += [(pair[1].removesuffix(_WORD_END), final), (pair[0], False)]
@@ -100,11 +100,7 @@ class SampledBytePairs(Words):
 
     def split(self, texts: list[str], seeds: IntArray | None) -> Sequence[Sequence[str]]:
         return [
-            [
-                piece
-                for word, whole in _words(text)
-                for piece in ((word,) if whole else self._sample(word, draw))
-            ]
+            [piece for word in text.split() for piece in self._sample(word, draw)]
             for text, draw in zip(texts, row_draws(len(texts), seeds), strict=True)
         ]
 

@@ -66,6 +66,20 @@ def read_labels(path: PathLike) -> dict[str, int] | list[str]:
     return lines
 
 
+def read_label_ids(path: PathLike) -> dict[str, int]:
+    """A dict as :func:`read_labels` finds it, or that of lines that read ``label id``."""
+    content = read_labels(path)
+    if isinstance(content, list):
+        LabelTable.of(content, path)
+        numbered = numbered_labels(content, path)
+        if numbered is None:
+            at = next(n for n, line in enumerate(content) if numbered_labels([line], path) is None)
+            cause = f"expected a symbol and its id, found {content[at]!r:.80}"
+            raise DataError(cause, file=path, place=f"line {at + 1}")
+        return numbered
+    return content
+
+
 def numbered_labels(lines: Sequence[str], file: PathLike) -> dict[str, int] | None:
     """The dict of lines that all read ``label id``, or None."""
     ids: dict[str, int] = {}

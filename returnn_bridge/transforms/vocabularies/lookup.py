@@ -92,6 +92,9 @@ class Words(Vocabulary):
     def labels(self) -> list[str]:
         return self.table.labels
 
+    def find(self, label: str) -> int | None:
+        return self.table.ids.get(label)
+
     def id_of(self, option: str, label: Label) -> Any:
         """The id of a label that an option gives by name or id; None stays None."""
         if label is None:

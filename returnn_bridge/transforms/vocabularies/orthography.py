@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from returnn_bridge.core.types import IntArray, PathLike
+from returnn_bridge.transforms.vocabularies.label_files import LabelTable
 from returnn_bridge.transforms.vocabularies.lookup import Labels, Words
 
 _BRACKET = re.compile(r"([\[\]])")
@@ -36,6 +37,7 @@ class Orthography(Words):
         upper_case_special: bool = True,
         square_brackets_for_specials: bool = True,
     ):
+        LabelTable.of(labels, file)  # so that a fault names the file
         super().__init__(labels=labels, unknown_label=None)
         self.vocab_file = file
         self.unknown_id = self.id_of("unknown_symbol", unknown_label)
@@ -46,7 +48,7 @@ class Orthography(Words):
         self._upper, self._brackets = upper_case_special, square_brackets_for_specials
         self._replacements = {old: self._symbols(new) for old, new in replacements.items()}
         if word_end is not None and not word_based:
-            self._replacements[" "] = self._replacements.get(word_end, [word_end])
+            self._replacements[" "] = [word_end]
 
     def split(self, texts: list[str], seeds: IntArray | None) -> Sequence[Sequence[str]]:
         prefix, postfix = self._ends

@@ -132,9 +132,10 @@ class SentencePieceModel(Vocabulary):
     def _ids_of(self, symbols: Mapping[str, str | int] | None) -> dict[str, int]:
         ids = {}
         for name, label in (symbols or {}).items():
-            if label not in (self.labels if isinstance(label, str) else range(self.size)):
+            number = self.find(label) if isinstance(label, str) else label
+            if number is None or not 0 <= number < self.size:
                 raise ConfigError(f"the symbol {name}={label!r} is not among the model's pieces")
-            ids[name] = self.labels.index(label) if isinstance(label, str) else label
+            ids[name] = number
         return ids
 
 

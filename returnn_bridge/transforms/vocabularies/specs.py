@@ -144,10 +144,9 @@ def _tidy(lines: list[str], path: Path) -> Mapping[str, int]:
     numbered = numbered_labels(lines, path)
     if numbered and 0 in numbered.values():
         return numbered
-    while lines and not lines[-1]:
-        lines = lines[:-1]
+    last = max((at for at, line in enumerate(lines) if line.strip() or len(line) == 1), default=-1)
     ids: dict[str, int] = {}
-    for number, line in enumerate(lines):
+    for number, line in enumerate(lines[: last + 1]):
         label = line.strip() or line
         if not label or label in ids or len(label.split()) > 1:
             fault = "is empty" if not label else "repeats" if label in ids else "has two columns"
