@@ -41,7 +41,7 @@ def open_huggingface(dataset: Any, **options: Any) -> Source | None:
         raise ConfigError(f"this holds the splits {list(dataset)}; pass one of them")
     if not isinstance(dataset, getattr(datasets, "Dataset", ())):
         return None
-    return call_with_options("a Hugging Face dataset", _open_live, dataset, **options)
+    return call_with_options("a Hugging Face dataset", open_dataset, dataset, **options)
 
 
 def open_saved_dataset(
@@ -74,7 +74,7 @@ def open_saved_dataset(
     return encoded(source, vocab)
 
 
-def _open_live(
+def open_dataset(
     dataset: Any,
     *,
     columns: Sequence[str] | None = None,
@@ -126,10 +126,10 @@ class HuggingFaceSource(WrapperSource):
         self._fields: dict[str, Field] = {}
         self._lengths: dict[str, IntArray | None] = {}
         for key, stored in self.table.fields.items():
-            widened = key in formatted and (
+            is_wide = key in formatted and (
                 form["type"] == "torch" or (form["type"] == "numpy" and bool(stored.shape))
             )
-            self._fields.update(_fields_of(key, stored, features.get(key), widened))
+            self._fields.update(_fields_of(key, stored, features.get(key), is_wide))
 
     def __len__(self) -> int:
         return len(self.table if self.order is None else self.order)
@@ -147,7 +147,7 @@ class HuggingFaceSource(WrapperSource):
             if key in self._media:
                 columns.update(self._decoded(key, column, tags))
             else:
-                columns[key] = _as_dtype(column, self._fields[key].dtype)
+                columns[key] = as_dtype(column, self._fields[key].dtype)
         return Rows(tags, columns).select(keys)
 
     @property
@@ -249,7 +249,7 @@ class _FormattedSource(Source):
         return _name_of(self.dataset)
 
 
-def _fields_of(key: str, stored: Field, feature: Any, widened: bool) -> dict[str, Field]:
+def _fields_of(key: str, stored: Field, feature: Any, is_wide: bool) -> dict[str, Field]:
     if media.kind_of(feature) == "Audio" and media.has_media(feature):
         channels = media.channels_of(feature)
         audio = {key: Field("float32", (None,) if channels is None else (None, channels))}
@@ -260,12 +260,17 @@ def _fields_of(key: str, stored: Field, feature: Any, widened: bool) -> dict[str
         stored = replace(stored, classes=len(feature["names"]), labels=feature["names"])
     elif len(stored.shape) > 1 and str(media.kind_of(feature)).startswith("Array"):
         stored = replace(stored, shape=(None, *feature["shape"][1:]))
-    if widened and stored.dtype.startswith(("int", "uint", "float")):
-        stored = replace(stored, dtype="float32" if "float" in stored.dtype else "int64")
-    return {key: stored}
+    return {key: widened(stored) if is_wide else stored}
 
 
-def _as_dtype(column: Column, dtype: str) -> Column:
+def widened(field: Field) -> Field:
+    """The field with the dtype that Hugging Face's array formats give."""
+    if field.dtype.startswith(("int", "uint", "float")):
+        return replace(field, dtype="float32" if "float" in field.dtype else "int64")
+    return field
+
+
+def as_dtype(column: Column, dtype: str) -> Column:
     if dtype in ("str", "object") or column.dtype == dtype:
         return column
     if isinstance(column, Ragged):

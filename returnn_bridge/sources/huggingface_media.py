@@ -15,6 +15,7 @@ from returnn_bridge.core.checks import import_extra
 from returnn_bridge.core.errors import DataError
 from returnn_bridge.core.types import Array
 from returnn_bridge.transforms.audio.decoding import decode, read_header, resample, resampled_length
+from returnn_bridge.transforms.literals.text import read_bytes
 
 Feature = Mapping[str, Any]
 
@@ -93,6 +94,14 @@ def _image_of(value: Mapping[str, Any], feature: Feature) -> Array:
             return np.array(image.convert(feature["mode"]) if feature.get("mode") else image)
     except (OSError, ValueError, SyntaxError, images.DecompressionBombError) as error:
         raise DataError(f"the image cannot be decoded: {error}") from error
+
+
+def stored_bytes(value: Any) -> bytes:
+    """The content of a binary value, or of audio or an image that is not decoded."""
+    content = _encoded(value) if isinstance(value, Mapping) else value
+    if not isinstance(content, str | bytes):
+        raise DataError(f"expected bytes, not {value!r:.60}")
+    return content if isinstance(content, bytes) else read_bytes(content)
 
 
 def _encoded(value: Mapping[str, Any]) -> Any:

@@ -61,9 +61,19 @@ def write_parquet(
 
 
 def open_writer(path: PathLike, schema: pa.Schema, compression: str | None) -> pq.ParquetWriter:
+    # Dictionaries and statistics of large binary values cost much time and save nothing.
+    is_binary = {column.name: column.type in (pa.binary(), pa.large_binary()) for column in schema}
+    rest = (
+        [name for name in schema.names if not is_binary[name]] if any(is_binary.values()) else True
+    )
     # With checksums, a flipped bit is an error and not another number.
     return pq.ParquetWriter(
-        path, schema, compression=compression or "none", write_page_checksum=True
+        path,
+        schema,
+        compression=compression or "none",
+        write_page_checksum=True,
+        use_dictionary=rest,
+        write_statistics=rest,
     )
 
 

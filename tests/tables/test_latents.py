@@ -175,7 +175,7 @@ def test_writer_keeps_every_row_in_order_and_in_the_layout(tmp_path):
     assert stored[0] == {**reference[0], "seq_tag": "seq-0"}
     assert rb.open_source(tmp_path / "out")[22]["pil_image"].tolist() == [[1, 1], [1, 1]]
     with pytest.raises(rb.DataError, match="'seq-0': 'caption' must be a regular array"):
-        write_tensor_parquet(rows, tmp_path / "wrong", tensors=["caption"])
+        write_tensor_parquet(rows, tmp_path / "wrong", tensors=[*names, "caption"])
     assert not (tmp_path / "wrong").exists()
 
 
