@@ -36,6 +36,11 @@ def open_hdf(
     for path in files:
         parts.append(_open_one(StoredFile(path), chosen, tag_column, input_stream, rows))
         rows += len(parts[-1])
+    return joined_files(parts)
+
+
+def joined_files(parts: Sequence[Source]) -> Source:
+    """Opened files end to end, if their fields and labels agree."""
     source = concatenated(parts)
     _require_same_labels(parts)
     return source

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import array
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,31 +13,9 @@ from returnn_bridge.core.arrays import expand_runs
 from returnn_bridge.core.errors import DataError
 from returnn_bridge.core.frames import SHORT_RUN_BYTES, fill_tails
 from returnn_bridge.core.types import Array, IntArray
-from returnn_bridge.sources.cache import cached_arrays, files_key
 from returnn_bridge.sources.frame_files import FEW_RUNS, StoredFrames
+from returnn_bridge.sources.hdf_chunk_index import chunk_grid, list_chunks
 from returnn_bridge.sources.stored_file import StoredFile
-
-# Listing this many chunks takes long enough to be worth keeping.
-_CACHED_CHUNKS = 50_000
-
-
-def chunk_grid(dataset: h5py.Dataset) -> tuple[int, ...]:
-    """The number of chunks along each axis."""
-    return tuple(-(-size // step) for size, step in zip(dataset.shape, dataset.chunks, strict=True))
-
-
-def list_chunks(dataset: h5py.Dataset) -> tuple[IntArray, IntArray]:
-    """Each written chunk's number in row-major order, and its byte position."""
-    found = array.array("Q")
-
-    def note(chunk: Any) -> None:
-        found.extend(chunk.chunk_offset)
-        found.append(chunk.byte_offset)
-
-    dataset.id.chunk_iter(note)
-    table = np.array(found, np.uint64).view(np.int64).reshape(-1, dataset.ndim + 1)
-    places = table[:, :-1] // dataset.chunks
-    return np.ravel_multi_index(tuple(places.T), chunk_grid(dataset)), table[:, -1]
 
 
 class ChunkedFrames(StoredFrames):
@@ -56,16 +33,11 @@ class ChunkedFrames(StoredFrames):
         self.grid = chunk_grid(dataset)
         #: What one chunk holds of one frame.
         self.piece_bytes = self.dtype.itemsize * math.prod(self.chunk[1:])
-        if math.prod(self.grid) < _CACHED_CHUNKS:
-            self.table = self._build_table(dataset)
-        else:
-            key = files_key([file.path], dataset.name)
-            stored = cached_arrays("hdf-chunks-1", key, lambda: {"at": self._build_table(dataset)})
-            self.table = stored["at"]
+        self.table = self._build_table(dataset)
 
     def _build_table(self, dataset: h5py.Dataset) -> IntArray:
         """Byte positions, as ``[chunks along time, chunks across a frame]``."""
-        numbers, positions = list_chunks(dataset)
+        numbers, positions = list_chunks(self.file, dataset)
         table = np.zeros((self.grid[0], math.prod(self.grid[1:])), np.int64)
         table.reshape(-1)[numbers] = positions
         outside = (table <= 0) | (table > self.file.size - self.piece_bytes * self.chunk[0])

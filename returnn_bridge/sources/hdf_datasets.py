@@ -15,7 +15,8 @@ from returnn_bridge.core.errors import DataError
 from returnn_bridge.core.local import ProcessLocal
 from returnn_bridge.core.types import Array, IntArray
 from returnn_bridge.sources.frame_files import FileFrames, StoredFrames
-from returnn_bridge.sources.hdf_chunks import ChunkedFrames, chunk_grid, list_chunks
+from returnn_bridge.sources.hdf_chunk_index import chunk_grid, list_chunks
+from returnn_bridge.sources.hdf_chunks import ChunkedFrames
 from returnn_bridge.sources.stored_file import HandlePool, StoredFile
 
 # What h5py raises for damaged files depends on the call that meets the damage.
@@ -134,7 +135,7 @@ def require_written(
         grid = chunk_grid(dataset)
         if dataset.id.get_num_chunks() >= math.prod(grid):
             return
-        numbers = np.sort(list_chunks(dataset)[0])
+        numbers = np.sort(list_chunks(home_of(file, dataset), dataset)[0])
         leading = int(np.count_nonzero(numbers == np.arange(len(numbers))))
         first_missing = leading // math.prod(grid[1:]) * dataset.chunks[0]
     raise DataError(

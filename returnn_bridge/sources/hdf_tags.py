@@ -12,6 +12,7 @@ from returnn_bridge.core.errors import DataError
 from returnn_bridge.core.frames import fill_tails
 from returnn_bridge.core.types import Array, IntArray
 from returnn_bridge.sources.cache import cached_arrays, files_key
+from returnn_bridge.sources.hdf_chunk_index import has_usual_addresses
 from returnn_bridge.sources.hdf_datasets import (
     decode_text,
     holds_text,
@@ -142,7 +143,7 @@ def _from_heap(file: StoredFile, dataset: h5py.Dataset) -> Array:
     header. h5py reads the strings for which that fails.
     """
     frames = None
-    if dataset.file.id.get_create_plist().get_sizes() == (8, 8):
+    if has_usual_addresses(dataset):
         frames = stored_bytes_as(f"V{_REFERENCE.itemsize}", file, dataset, None)
     if frames is None:
         return _as_table(dataset[()])

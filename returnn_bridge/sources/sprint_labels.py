@@ -35,7 +35,7 @@ class AllophoneLabels:
             centres = [numbers.get(name.partition("{")[0], -1) for name in self.allophones]
             self.table, classes = np.array(centres, np.int32)[:, None], len(labels)
         self.by_state = state_tying_file is not None
-        self.field = Field(np.min_scalar_type(-classes).name, (None,), classes, labels)
+        self.field = Field(np.min_scalar_type(-classes - 1).name, (None,), classes, labels)
 
     def _tied_states(self, path: PathLike) -> tuple[IntArray, int]:
         rows = {name: row for row, name in enumerate(self.allophones)}

@@ -27,7 +27,7 @@ from returnn_bridge.sources.hdf_returnn import (
 )
 from returnn_bridge.sources.stored_columns import column_names
 from returnn_bridge.writing.atomic import atomic_file
-from returnn_bridge.writing.hdf_streams import SLAB_ROWS, Stream, TextSpool, encode, storable
+from returnn_bridge.writing.hdf_streams import SLAB_ROWS, ForgivingFile, Stream, TextSpool, storable
 from returnn_bridge.writing.inputs import fields_of, row_blocks
 
 log = logging.getLogger("returnn_bridge")
@@ -129,7 +129,7 @@ class HdfDraft:
         self.streams[key] = Stream(self.path.parent, key, field)
 
     def append(self, rows: Rows) -> None:
-        """At least one row. Rows that are refused leave the draft as it was."""
+        """At least one row. After an error the draft must not be finished."""
         if not rows.columns and not self.streams:
             raise DataError("has no keys to write", place=sequence(rows.tags[0]))
         checked = {}
@@ -149,7 +149,7 @@ class HdfDraft:
 
     def finish(self, declared: Mapping[str, Declared]) -> None:
         keys = sorted(self.streams, key=lambda key: (key != DATA, key))
-        with h5py.File(self.path, "w", locking=False) as root:
+        with ForgivingFile(self.path) as file, h5py.File(file, "w") as root:
             root.attrs[VERSION_MARK] = VERSION
             root.attrs["numSeqs"] = self.count
             root.attrs["inputPattSize"] = root.attrs["numLabels"] = root.attrs["numDims"] = 1
@@ -178,7 +178,8 @@ def _store_stream(root: h5py.File, stream: Stream, declared: Declared) -> None:
     # As in RETURNN, 1 stands for an unknown number of classes.
     dim = dataset.shape[-1] if dataset.ndim > 1 else declared.dim or 1
     names = declared.labels or (() if key == DATA else NO_LABELS)
-    encoded = [encode(name, f"the label of {key!r}") for name in names]
+    # The first label of a byte vocabulary is a NUL, with which an HDF5 string would end.
+    encoded = [name.replace("\0", r"\x00").encode(errors="backslashreplace") for name in names]
     root["labels" if key == DATA else f"targets/labels/{key}"] = np.array(encoded, np.bytes_)
     if key == DATA:
         root.attrs["inputPattSize"] = root.attrs["numLabels"] = dim

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,38 @@ from returnn_bridge.core.types import Array
 
 _SLAB_BYTES = 8 << 20
 SLAB_ROWS = 1 << 14
+
+
+class ForgivingFile(io.FileIO):
+    """Keeps a failure to write until the ``with`` block ends.
+
+    HDF5 does not survive one: after a full disk, a later call ends the process.
+    """
+
+    def __init__(self, path: Path):
+        super().__init__(path, "w+")
+        self.failure: OSError | None = None
+
+    def write(self, content: Any, /) -> int:
+        rest = whole = memoryview(content).cast("B")
+        try:
+            while rest and self.failure is None:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.failure = error
+        return len(whole)
+
+    def truncate(self, size: int | None = None, /) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.failure = self.failure or error
+            return size or 0
+
+    def __exit__(self, *error: Any) -> None:
+        self.close()
+        if self.failure is not None:
+            raise OSError(self.failure.errno, self.failure.strerror, str(self.name))
 
 
 class Spool:
@@ -62,7 +95,7 @@ class TextSpool:
         self.longest = 0
 
     def append(self, texts: Sequence[str], tags: Array) -> None:
-        encoded = [encode(text, self.what, tag) for text, tag in zip(texts, tags, strict=True)]
+        encoded = [_encode(text, self.what, tag) for text, tag in zip(texts, tags, strict=True)]
         sizes = np.fromiter(map(len, encoded), np.int64, len(encoded))
         self.codes.append(np.frombuffer(b"".join(encoded), np.uint8))
         self.sizes.append(sizes)
@@ -81,11 +114,11 @@ class TextSpool:
         return dataset
 
 
-def encode(text: str, what: str, tag: object = None) -> bytes:
+def _encode(text: str, what: str, tag: object) -> bytes:
     raw = text.encode(errors="replace")
     if b"\0" in raw or raw.decode() != text:
         cause = f"{what} {text[:80]!r} has a NUL or a lone surrogate, which HDF5 cannot hold"
-        raise DataError(cause, place=None if tag is None else sequence(tag))
+        raise DataError(cause, place=sequence(tag))
     return raw
 
 

@@ -40,6 +40,13 @@ def assert_same(found, expected):
         np.testing.assert_array_equal(one, native, strict=True)
 
 
+def assert_same_samples(found, expected):
+    found, expected = list(found), list(expected)
+    assert [set(sample) for sample in found] == [set(sample) for sample in expected]
+    for one, other in zip(found, expected, strict=True):
+        assert_same([np.asarray(one[key]) for key in other], list(other.values()))
+
+
 def values(source, key="data"):
     return [sample[key] for sample in source]
 

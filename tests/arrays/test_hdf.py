@@ -59,6 +59,21 @@ def test_chunks_of_any_shape(tmp_path, data, frame_shape):
     assert_batches_hold(path, 12, stored)
 
 
+@pytest.mark.parametrize("version", ["earliest", "latest"])
+def test_thousands_of_chunks_in_either_kind_of_index(tmp_path, version):
+    data = sequences(40, (6,), longest=150)
+    path = write_returnn_hdf(tmp_path / "a.hdf", {"data": data})
+    with h5py.File(path, "r+", libver=version) as file:
+        stored = file.pop("inputs")[()]
+        inputs = file.create_dataset("inputs", stored.shape, stored.dtype, chunks=(1, 2))
+        inputs[900:] = stored[900:]
+    with pytest.raises(rb.DataError, match="never written from its row 0"):
+        rb.open_source(path)
+    with h5py.File(path, "r+") as file:
+        file["inputs"][:900] = stored[:900]
+    assert_same(values(rb.open_source(path)), data)
+
+
 def test_the_real_file_equals_what_h5py_reads(real_data):
     path = real_data / "fsdd_returnn/logmel.hdf"
     source = rb.open_source(path)

@@ -10,19 +10,12 @@ from hypothesis import strategies as st
 
 import returnn_bridge as rb
 from returnn_bridge.writing import write_hdf
-from tests.arrays.files import assert_same, sequences, values
+from tests.arrays.files import assert_same, assert_same_samples, sequences, values
 
 SAMPLES = [
     {"seq_tag": "a/1", "data": np.float32([[1, 2]]), "ids": np.int16([2, 0]), "n": 7, "text": "ü"},
     {"seq_tag": "ß", "data": np.ones((2, 2), "f4"), "ids": np.int16([]), "n": 8, "text": ""},
 ]
-
-
-def assert_same_samples(found, expected):
-    found, expected = list(found), list(expected)
-    assert [set(sample) for sample in found] == [set(sample) for sample in expected]
-    for one, other in zip(found, expected, strict=True):
-        assert_same([np.asarray(one[key]) for key in other], list(other.values()))
 
 
 def read_with_returnn(path):
@@ -71,6 +64,11 @@ def test_a_batched_pipe_over_the_real_file_keeps_its_labels(real_data, tmp_path)
     assert (dataset.labels, dataset.num_outputs) == (reference.labels, reference.num_outputs)
     with h5py.File(tmp_path / "a.hdf") as file:
         assert file["inputs"].chunks is None
+
+
+def test_the_nul_of_a_byte_vocabulary_is_spelt_out(tmp_path):
+    write_hdf([[0, 1]], tmp_path / "a.hdf", labels={"data": ["\0", "a"]})
+    assert rb.open_source(tmp_path / "a.hdf").fields["data"].labels == (r"\x00", "a")
 
 
 def test_class_counts_that_no_longer_hold(tmp_path):

@@ -1,0 +1,215 @@
+"""RETURNN's HDF writers. Their files are contiguous, and appear only on ``close()``."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from returnn_bridge.compat.options import unsupported
+from returnn_bridge.core.checks import whole_number
+from returnn_bridge.core.columns import as_value
+from returnn_bridge.core.errors import ConfigError, DataError, sequence
+from returnn_bridge.core.fields import Field
+from returnn_bridge.core.rows import Rows
+from returnn_bridge.core.types import DATA, TAG, Array, PathLike, Sample
+from returnn_bridge.sources.hdf import open_hdf
+from returnn_bridge.sources.hdf_returnn import Declared, ReturnnHdfSource
+from returnn_bridge.writing.atomic import atomic_file
+from returnn_bridge.writing.hdf import HdfDraft
+from returnn_bridge.writing.inputs import row_blocks
+
+W = TypeVar("W", bound="_Writer")
+
+
+class _Writer:
+    def __init__(self, filename: PathLike, overwrite: bool):
+        self.filename = os.fspath(filename)
+        self._declared: dict[str, Declared] = {}
+        self._open = contextlib.ExitStack()
+        draft = self._open.enter_context(atomic_file(filename, overwrite=overwrite))
+        self._draft = self._open.enter_context(HdfDraft(draft))
+        self._state = "open"
+
+    def close(self) -> None:
+        """Write the file. Closing again does nothing."""
+        if self._state != "closed":
+            with self._guarded():
+                self._draft.finish(self._declared)
+                self._open.close()
+            self._state = "closed"
+
+    def __enter__(self: W) -> W:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        if error[0] is None:
+            self.close()
+        elif self._state == "open":
+            self._state = "failed"
+            self._open.__exit__(*error)
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """After a failure part of the data is lost, so no file may appear."""
+        if self._state != "open":
+            raise ConfigError(f"the writer of {self.filename} has {self._state}; make a new one")
+        try:
+            yield
+        except BaseException as error:
+            self.__exit__(type(error), error, error.__traceback__)
+            raise
+
+
+class SimpleHDFWriter(_Writer):
+    """Takes padded batches. ``extra_type`` maps further keys to ``(dim, ndim, dtype)``."""
+
+    def __init__(
+        self,
+        filename: PathLike,
+        dim: int | None,
+        labels: Sequence[str] | None = None,
+        ndim: int | None = None,
+        extra_type: Mapping[str, tuple[int | None, int, str]] | None = None,
+        swmr: bool = False,
+        extend_existing_file: bool = False,
+        extra_labels: Mapping[str, Sequence[str]] | None = None,
+    ):
+        if swmr:
+            raise unsupported("SimpleHDFWriter's swmr=True (reading a file while it is written)")
+        if os.path.exists(filename) and not extend_existing_file:
+            raise ConfigError(f"{filename} exists already; remove it or set extend_existing_file")
+        if labels and len(labels) != dim:
+            raise ConfigError(f"dim is {dim}, but there are {len(labels)} labels")
+        self.dim, self.labels = dim, labels
+        self.ndim = (1 if dim is None else 2) if ndim is None else ndim
+        self._extra_type = dict(extra_type or {})
+        super().__init__(filename, overwrite=extend_existing_file)
+        with self._guarded():
+            if extend_existing_file:
+                self._copy_existing()
+            self._declare(DATA, dim, labels)
+            for key, (size, rank, dtype) in self._extra_type.items():
+                self._declare(key, size, None)
+                if key not in self._draft.streams and dtype != "string" and rank in (1, 2):
+                    self._draft.declare(key, Field(np.dtype(dtype).name, (None, size)[:rank]))
+            for key, names in (extra_labels or {}).items():
+                self._declare(key, len(names), names)
+
+    def insert_batch(
+        self,
+        inputs: Any,
+        seq_len: Any,
+        seq_tag: Sequence[str | bytes],
+        extra: Mapping[str, Any] | None = None,
+    ) -> None:
+        """``seq_len`` holds each row's length, or a dict of those by axis (batch not counted).
+
+        Rows of ``extra`` are stored whole.
+        """
+        lengths = dict(seq_len) if isinstance(seq_len, Mapping) else {0: seq_len}
+        extra = dict(extra or {})
+        with self._guarded():
+            if any(len(v) != len(seq_tag) for v in (inputs, *lengths.values(), *extra.values())):
+                raise DataError(
+                    f"every part of the batch must have {len(seq_tag)} rows, as seq_tag"
+                )
+            if extra.keys() & {DATA, TAG, *(["sizes"] if len(lengths) > 1 else [])}:
+                raise ConfigError(f"one of the extra keys {sorted(extra)} is taken; rename it")
+            samples = []
+            for row, tag in enumerate(seq_tag):
+                sizes = {axis: int(lengths[axis][row]) for axis in sorted(lengths)}
+                sample = {
+                    TAG: tag,
+                    DATA: self._input(np.asarray(as_value(inputs[row])), sizes, tag),
+                }
+                if len(sizes) > 1:
+                    sample["sizes"] = np.array([*sizes.values()], np.int32)
+                samples.append(sample | {k: self._extra(k, v[row], tag) for k, v in extra.items()})
+            if samples:
+                self._draft.append(Rows.from_samples(samples))
+
+    def _input(self, padded: Array, sizes: Mapping[int, int], tag: object) -> Array:
+        """Without padding, and with the axes that vary flattened into one."""
+        fixed = padded.shape[len(sizes) :]
+        fits = list(sizes) == list(range(len(sizes))) and padded.ndim == self.ndim >= len(sizes)
+        if not fits or (fixed and self.dim not in (None, fixed[-1])):
+            cause = (
+                f"has the shape {padded.shape} and lengths for the axes {list(sizes)}, "
+                f"which does not fit dim={self.dim} and ndim={self.ndim}"
+            )
+            raise DataError(cause, place=sequence(tag))
+        if not all(0 <= size <= padded.shape[axis] for axis, size in sizes.items()):
+            cause = f"seq_len says {list(sizes.values())}, but it has the shape {padded.shape}"
+            raise DataError(cause, place=sequence(tag))
+        cut = padded[tuple(map(slice, sizes.values()))]
+        return np.reshape(cut, (math.prod(sizes.values()), *fixed))
+
+    def _extra(self, key: str, value: Any, tag: object) -> Any:
+        if isinstance(value, str):
+            return str(value)
+        values = np.atleast_1d(as_value(value))
+        if key not in self._extra_type:
+            return values
+        converted = values.astype(self._extra_type[key][2])
+        if converted.dtype.kind in "biu" and np.any(converted != values):
+            cause = f"{key!r} has values that {converted.dtype} cannot hold"
+            raise DataError(cause, place=sequence(tag))
+        return converted
+
+    def _declare(self, key: str, dim: int | None, labels: Sequence[str] | None) -> None:
+        known = self._declared.get(key, Declared(None, None))
+        if dim is not None and known.dim not in (None, 1, dim):
+            raise ConfigError(f"{key!r} has the dim {known.dim} in {self.filename}, not {dim}")
+        self._declared[key] = Declared(dim or known.dim, tuple(labels or ()) or known.labels)
+
+    def _copy_existing(self) -> None:
+        existing = open_hdf([self.filename])
+        if not isinstance(existing, ReturnnHdfSource):
+            raise DataError("cannot be extended: it lacks RETURNN's layout", file=self.filename)
+        self._declared.update(existing.declared)
+        for rows in row_blocks(existing):
+            self._draft.append(rows)
+
+
+class HDFDatasetWriter(_Writer):
+    """Writes an epoch of a dataset, ours or RETURNN's, without its keys ``orth`` and ``raw``."""
+
+    def __init__(self, filename: PathLike):
+        super().__init__(filename, overwrite=True)
+
+    def dump_from_dataset(
+        self,
+        dataset: Any,
+        epoch: int = 1,
+        start_seq: int = 0,
+        end_seq: float = math.inf,
+        use_progress_bar: bool = True,
+    ) -> None:
+        """Sequences ``start_seq`` to ``end_seq``, both included. No progress bar is shown."""
+        with self._guarded():
+            dataset.init_seq_order(epoch)
+            keys = {key: key for key in dataset.get_data_keys() if key not in ("orth", "raw")}
+            if type(dataset).__name__ == "LmDataset":
+                keys[DATA] = "classes"
+            first = whole_number("start_seq", start_seq, 0)
+            for rows in row_blocks(_samples(dataset, keys, first, end_seq)):
+                self._draft.append(rows)
+            labels = dataset.labels
+            for key, name in keys.items():
+                names = tuple(labels.get(key) or ()) or None
+                self._declared[name] = Declared(dataset.get_data_dim(key), names)
+
+
+def _samples(dataset: Any, keys: Mapping[str, str], first: int, last: float) -> Iterator[Sample]:
+    for position in itertools.count(first):
+        if position > last or not dataset.is_less_than_num_seqs(position):
+            return
+        dataset.load_seqs(position, position + 1)
+        sample = {name: dataset.get_data(position, key) for key, name in keys.items()}
+        yield {**sample, TAG: dataset.get_tag(position)}
