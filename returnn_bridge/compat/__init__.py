@@ -28,6 +28,10 @@ if TYPE_CHECKING:
     from returnn_bridge.compat.huggingface import HuggingFaceDataset
     from returnn_bridge.compat.lm import LmDataset
     from returnn_bridge.compat.map_dataset import MapDatasetBase, MapDatasetWrapper
+    from returnn_bridge.compat.map_wrappers import (
+        ReturnnDatasetFullMapDataPipe,
+        ReturnnDatasetPerEpochMapDataPipe,
+    )
     from returnn_bridge.compat.meta import MetaDataset
     from returnn_bridge.compat.multi_proc import MultiProcDataset
     from returnn_bridge.compat.numpy_dump import NumpyDumpDataset
@@ -59,11 +63,7 @@ if TYPE_CHECKING:
         Utf8ByteTargets,
         Vocabulary,
     )
-    from returnn_bridge.compat.wrappers import (
-        ReturnnDatasetFullMapDataPipe,
-        ReturnnDatasetIterDataPipe,
-        ReturnnDatasetPerEpochMapDataPipe,
-    )
+    from returnn_bridge.compat.wrappers import ReturnnDatasetIterDataPipe
 
 _HOMES = {
     "batches": ("collate_batch", "create_data_loader_from_batches"),
@@ -84,6 +84,7 @@ _HOMES = {
     "huggingface": ("HuggingFaceDataset",),
     "lm": ("LmDataset",),
     "map_dataset": ("MapDatasetBase", "MapDatasetWrapper"),
+    "map_wrappers": ("ReturnnDatasetFullMapDataPipe", "ReturnnDatasetPerEpochMapDataPipe"),
     "meta": ("MetaDataset",),
     "multi_proc": ("MultiProcDataset",),
     "numpy_dump": ("NumpyDumpDataset",),
@@ -111,11 +112,7 @@ _HOMES = {
         "Utf8ByteTargets",
         "Vocabulary",
     ),
-    "wrappers": (
-        "ReturnnDatasetFullMapDataPipe",
-        "ReturnnDatasetIterDataPipe",
-        "ReturnnDatasetPerEpochMapDataPipe",
-    ),
+    "wrappers": ("ReturnnDatasetIterDataPipe",),
 }
 _HOME_OF = {name: module for module, names in _HOMES.items() for name in names}
 __all__ = sorted(_HOME_OF)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from returnn_bridge.compat.epoch_view import EpochView, PlannedView, StreamedView, view_of
-from returnn_bridge.compat.options import WRAP_LIVE, OrderOptions
+from returnn_bridge.compat.options import WRAP_LIVE, Lengths, OrderOptions
 from returnn_bridge.core import seeds
 from returnn_bridge.core.checks import alternatives, known_keys, whole_number
 from returnn_bridge.core.errors import ConfigError, DataError, sequence
@@ -173,10 +173,10 @@ class Dataset:
     def get_tag(self, sorted_seq_idx: int) -> str:
         return self._view.tag(sorted_seq_idx)
 
-    def get_seq_length(self, seq_idx: int) -> dict[str, int]:
+    def get_seq_length(self, seq_idx: int) -> Lengths:
         """Each key's length; 1 for a scalar."""
         sample = self._view.sample(seq_idx)
-        return {key: (*np.shape(value), 1)[0] for key, value in sample.items() if key != TAG}
+        return Lengths({k: (*np.shape(v), 1)[0] for k, v in sample.items() if k != TAG})
 
     def get_complete_frac(
         self, sorted_seq_idx: int, *, allow_only_lr_suitable: bool = False

@@ -19,7 +19,7 @@ _NEW_FILTER = "use_new_filter"
 
 
 class EpochWiseFilter:
-    """``{(first, last): {"max_mean_len": x}}``: in those epochs, keep only the shorter sequences."""
+    """``{(first, last): {"max_mean_len": x}}``: in those epochs, keep the shorter sequences."""
 
     def __init__(self, epochs_opts: Mapping[Any, Any], debug_msg_prefix: str = "EpochWiseFilter"):
         if not isinstance(epochs_opts, Mapping):

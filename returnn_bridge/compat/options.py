@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -36,7 +35,21 @@ def unsupported(what: str) -> ConfigError:
 
 def future_keywords() -> dict[str, None]:
     """The extra keyword that RETURNN gives callbacks, so that they must accept ``**kwargs``."""
-    return {f"__fwd_compat_random_arg_{random.SystemRandom().randrange(100)}": None}
+    return {f"__fwd_compat_random_arg_{os.getpid() % 1000:03d}": None}
+
+
+class Lengths(dict[str, int]):
+    """A length for each key, with what callers use of RETURNN's ``NumbersDict``."""
+
+    @property
+    def dict(self) -> Lengths:
+        return self
+
+    def max_value(self) -> int:
+        return max(self.values())
+
+    def min_value(self) -> int:
+        return min(self.values())
 
 
 @dataclass(frozen=True)

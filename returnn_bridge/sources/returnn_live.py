@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from returnn_bridge.core.derived import PlanSource
 from returnn_bridge.core.errors import ConfigError
 from returnn_bridge.core.fields import Field
 from returnn_bridge.core.fingerprints import digest
 from returnn_bridge.core.local import ProcessLocal
+from returnn_bridge.core.plan import Plan
 from returnn_bridge.core.rows import Rows
 from returnn_bridge.core.source import Source
 from returnn_bridge.core.stream import Stream
@@ -59,6 +61,20 @@ class LiveStream(Stream):
     def random_access(self) -> Source:
         return LiveCorpus(self.wrapped)
 
+    def current_epoch(self) -> Source:
+        """The epoch that the dataset is in now, by position."""
+        size = optional(self.wrapped, "num_seqs")
+        order = optional(self.wrapped, "get_current_seq_order")
+        if order is None and size and optional(self.wrapped, "get_corpus_seq_idx", 0) is not None:
+            order = [self.wrapped.get_corpus_seq_idx(position) for position in range(size)]
+        if order is None and size != 0:
+            raise ConfigError(
+                f"{self.describe()} does not tell its order as corpus indices, and this needs "
+                "random access; use ReturnnDatasetIterDataPipe"
+            )
+        index = np.array(() if order is None else order, np.int64)
+        return PlanSource(Plan(self.random_access(), index))
+
     def fingerprint(self) -> str:
         return digest(type(self.wrapped).__name__, self.sharded)
 
@@ -72,9 +88,9 @@ class LiveCorpus(Source):
     def __init__(self, dataset: Any):
         self.wrapped = dataset
         self._lock = ProcessLocal(threading.Lock)
-        if getattr(dataset, "epoch", None) is None:
-            dataset.init_seq_order(epoch=1)  # many datasets open their files only now
         self._direct = bool(optional(dataset, "have_get_corpus_seq"))
+        if not self._direct and getattr(dataset, "epoch", None) is None:
+            dataset.init_seq_order(epoch=1)  # many datasets open their files only now
         tags = optional(dataset, "get_all_tags")
         self._tags = None if tags is None else np.array(list(tags), np.str_)
         size = optional(dataset, "get_total_num_seqs") if tags is None else len(tags)

@@ -1,0 +1,103 @@
+"""From lists of samples to RETURNN's batch dicts, and the loader that does so."""
+
+from __future__ import annotations
+
+import multiprocessing
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader
+
+from returnn_bridge.core.checks import known_keys, whole_number
+from returnn_bridge.core.errors import ConfigError
+from returnn_bridge.core.ragged import Ragged
+from returnn_bridge.core.rows import Rows, as_sample
+from returnn_bridge.core.types import TAG, Sample
+from returnn_bridge.pipes.collation import Collate
+from returnn_bridge.pipes.datapipe import Pipe
+
+
+@dataclass(frozen=True)
+class ReturnnCollate(Collate):
+    """Gives one ``epoch``, ``num_seqs`` and ``complete_frac`` for the whole batch."""
+
+    packing: Mapping[str, Any] | None = None
+
+    def collate(self, rows: Rows, tally: Counter[str]) -> dict[str, Any]:
+        columns: dict[str, Any] = dict(rows.columns)
+        shared = {k: np.array(columns.pop(k)[0]) for k in ("epoch", "num_seqs") if k in columns}
+        if "complete_frac" in columns:
+            shared["complete_frac"] = np.array(columns.pop("complete_frac").max())
+        rows = Rows(rows.tags, columns)
+        if self.packing is None:
+            return {**super().collate(rows, tally), **shared}
+        known_keys("packing's per_key", self.packing.get("per_key") or (), columns)
+        layouts = {k: self._layout(k) for k, c in columns.items() if isinstance(c, Ragged)}
+        packed = {key: layout is not None for key, layout in layouts.items()}
+        batch = Collate(packed=packed).collate(rows, tally)
+        batch.update({f"{key}:packed": layout for key, layout in layouts.items() if layout})
+        return {**batch, **shared}
+
+    def _layout(self, key: str) -> dict[str, int] | None:
+        packing = self.packing or {}
+        own = {**packing, **(packing.get("per_key") or {}).get(key, {})}
+        if not own.get("packed", True):
+            return None
+        gap = whole_number("packing's gap", own.get("gap", 0), 0)
+        return {"gap": gap, "align": whole_number("packing's align", own.get("align", 1))}
+
+
+def collate_batch(
+    batch: Sequence[Sample], *, packing: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """Zero-padded tensors with their lengths, or with ``packing`` the sequences end to end."""
+    if not isinstance(batch, list | tuple) or not batch:
+        raise ConfigError(f"collate_batch takes a list of samples, not {batch!r:.80}")
+    if packing is not None:
+        if not isinstance(packing, Mapping):
+            raise ConfigError(f"packing must be a dict, which may be empty, not {packing!r}")
+        known_keys("packing", packing, ("gap", "align", "per_key"))
+        for own in (packing.get("per_key") or {}).values():
+            known_keys("packing's per_key", own, ("gap", "align", "packed"))
+    rows = Rows.from_samples([as_sample(sample, row) for row, sample in enumerate(batch)])
+    collated = ReturnnCollate(packing=packing).collate(rows, Counter())
+    if TAG not in batch[0]:
+        del collated[TAG]
+    return collated
+
+
+def create_data_loader_from_batches(
+    batches_dataset: Any, loader_opts: Mapping[str, Any] | None = None
+) -> DataLoader[Any]:
+    """A DataLoader that collates each batch, by default in one persistent, spawned worker."""
+    options = dict(loader_opts or {})
+    for name in options.keys() & {"batch_size", "collate_fn"}:
+        raise ConfigError(f"loader_opts cannot set {name!r}: the batches are made already")
+    collate: Callable[[Any], Any] = collate_batch
+    workers = 1
+    if isinstance(batches_dataset, Pipe):
+        below = batches_dataset._chain.origin.walk()
+        workers = max(1, *(getattr(origin, "suggested_workers", 0) for origin in below))
+        # As a stage, collation fills whole batches and builds no sample.
+        batches_dataset, collate = batches_dataset.then(ReturnnCollate()), _as_it_is
+    if options.setdefault("num_workers", workers):
+        options.setdefault("persistent_workers", True)
+        if options.get("multiprocessing_context") in (None, "spawn_non_daemonic"):
+            options["multiprocessing_context"] = "spawn"
+        options["worker_init_fn"] = partial(_start_worker, options.get("worker_init_fn"))
+    return DataLoader(batches_dataset, batch_size=None, collate_fn=collate, **options)
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch
+
+
+def _start_worker(then: Callable[[int], object] | None, worker: int) -> None:
+    # Some live datasets start processes, which a daemon may not.
+    multiprocessing.current_process().daemon = False
+    if then is not None:
+        then(worker)

@@ -1,0 +1,59 @@
+"""Which adapter reads which of the objects that users already have."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Mapping, Set
+from typing import Any
+
+from returnn_bridge.core.checks import call_with_options
+from returnn_bridge.core.errors import ConfigError
+from returnn_bridge.core.source import Source
+from returnn_bridge.core.stream import Stream
+from returnn_bridge.sources.iterables import FunctionStream, HuggingFaceStream, IterableStream
+from returnn_bridge.sources.map_dataset import MapDatasetSource, is_map_dataset
+from returnn_bridge.sources.returnn_live import is_live_dataset, open_live
+from returnn_bridge.sources.sequences import SequenceSource
+
+
+def open_object(x: Any, **options: Any) -> Source | Stream:
+    """A source for an object with random access, a stream for one without."""
+    return call_with_options(f"a {type(x).__name__}", _adapter(x), x, **options)
+
+
+def _adapter(x: Any) -> Callable[..., Source | Stream]:
+    if isinstance(x, type):
+        raise ConfigError(f"{x.__name__} is a class; give an object of it")
+    if _is(x, "pandas", "DataFrame"):
+        raise ConfigError("give a DataFrame as a table: pyarrow.Table.from_pandas(frame)")
+    if isinstance(x, Set):
+        raise ConfigError("a set has no order that all processes agree on; give sorted(...) of it")
+    if is_live_dataset(x):
+        return open_live
+    if is_map_dataset(x):
+        return MapDatasetSource
+    if _is(x, "datasets", "IterableDataset"):
+        return HuggingFaceStream
+    if _is(x, "torch.utils.data", "IterDataPipe"):
+        from returnn_bridge.pipes.stock_stream import StockStream
+
+        return StockStream
+    if _is(x, "torch.utils.data", "IterableDataset"):
+        return IterableStream
+    if not isinstance(x, str | bytes | bytearray | Mapping):
+        if hasattr(x, "__len__") and hasattr(x, "__getitem__"):
+            return SequenceSource
+        if isinstance(x, Iterable):
+            return IterableStream
+        if callable(x):
+            return FunctionStream
+    raise ConfigError(
+        f"{x!r:.80} is not data; give paths, a RETURNN dataset or its dict (with a 'class'), a "
+        "dict of columns, an object with __len__ and __getitem__, an iterable or a "
+        "generator function"
+    )
+
+
+def _is(x: Any, module: str, name: str) -> bool:
+    """Without importing the module: if nobody has, there is no such object."""
+    return isinstance(x, getattr(sys.modules.get(module), name, ()))
