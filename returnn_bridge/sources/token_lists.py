@@ -1,0 +1,66 @@
+"""Named mixes: lists of ``label,path`` lines that name token files."""
+
+from __future__ import annotations
+
+import csv
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from returnn_bridge.core.checks import call_with_options, known_keys
+from returnn_bridge.core.errors import ConfigError, DataError
+from returnn_bridge.core.source import Source
+from returnn_bridge.core.types import PathLike
+from returnn_bridge.sources.paths import absolute, is_remote
+from returnn_bridge.sources.token_files import open_tokens
+from returnn_bridge.transforms.literals import read_lines
+from returnn_bridge.transforms.tokens.presets import tokenizer_ids
+
+_PLACEHOLDER = "{TOKENIZER}"
+
+
+def open_file_list(
+    path: PathLike,
+    *,
+    base: PathLike | None = None,
+    labels: str | Iterable[str] | None = None,
+    **options: Any,
+) -> Source:
+    """The documents of the token files that ``path`` lists, each with its file's ``label``.
+
+    Paths lie below ``base``, a folder or URL (default: the list's folder). ``{TOKENIZER}`` in
+    them stands for the ``tokenizer``'s identifier. ``labels`` chooses some of the lines, and
+    ``options`` are those of token files.
+    """
+    if "metadata" in options:
+        raise ConfigError("metadata= has no effect on a file list, whose labels are the metadata")
+    entries = list(_entries(path))
+    if labels is not None:
+        wanted = [labels] if isinstance(labels, str) else list(labels)
+        known_keys(f"the labels of {path}", wanted, dict(entries))
+        entries = [entry for entry in entries if entry[0] in wanted]
+    if not entries:
+        raise DataError("lists no token files", file=path)
+    identifier = tokenizer_ids(options.get("tokenizer")).identifier
+    if identifier is None and any(_PLACEHOLDER in name for _, name in entries):
+        raise ConfigError(f"{path} uses {_PLACEHOLDER}; pass a tokenizer= that has an identifier")
+    names = [name.replace(_PLACEHOLDER, identifier or "") for _, name in entries]
+    folder = absolute(path).parent if base is None else base
+    paths = [name if is_remote(name) else os.path.join(folder, name) for name in names]
+    metadata = [{"label": label} for label, _ in entries]
+    return call_with_options("token files", open_tokens, paths, metadata=metadata, **options)
+
+
+def _entries(path: PathLike) -> Iterator[tuple[str, str]]:
+    for number, line in enumerate(read_lines(absolute(path)), 1):
+        text = line.strip().rstrip(",")
+        if not text or text.startswith("#"):
+            continue
+        try:
+            cells = [cell.strip() for cell in next(csv.reader([text], skipinitialspace=True))]
+        except csv.Error:
+            cells = []
+        if len(cells) != 2 or not all(cells):
+            cause = f"{line[:80]!r} is not of the form label,path"
+            raise DataError(cause, file=path, place=f"line {number}")
+        yield cells[0], cells[1]

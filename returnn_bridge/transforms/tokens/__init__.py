@@ -1,0 +1,1 @@
+"""Tokenizer presets, and functions on collated batches of tokens."""
