@@ -1,0 +1,1 @@
+"""The parts of a tokenisation job. ``writing.tokenizing`` is the way in."""

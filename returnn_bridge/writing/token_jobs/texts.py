@@ -1,0 +1,224 @@
+"""A job's input as numbered chunks of texts or chats."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from returnn_bridge.core.checks import call_with_options, known_keys
+from returnn_bridge.core.columns import values_of
+from returnn_bridge.core.errors import ConfigError, DataError, sequence
+from returnn_bridge.core.rows import as_sample
+from returnn_bridge.core.source import Source
+from returnn_bridge.core.types import DATA, TAG, Sample
+from returnn_bridge.pipes.chain import Chain
+from returnn_bridge.pipes.chain_source import as_source
+from returnn_bridge.sources.formats import open_paths
+from returnn_bridge.sources.text import open_parallel_text
+
+_CHUNK_CHARACTERS = 1 << 18
+_CHUNK_ROWS = 2048
+_USUAL_COLUMNS = {
+    1: [("text",), ("messages",), ("conversations",), (DATA,)],
+    2: [("pos", "neg"), ("positive", "negative"), ("chosen", "rejected"), (DATA, "classes")],
+}
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Rows ``begin`` to ``end``. ``read`` gives some of them, each row's columns side by side."""
+
+    begin: int
+    end: int
+    read: Callable[[int, int], list[Any]]
+
+
+class Texts(ABC):
+    columns: Sequence[str]
+    #: The number of rows, if it is known before reading.
+    size: int | None = None
+    #: Stands for all content. Without one, resuming compares the rows that were read before.
+    fingerprint: str | None = None
+
+    @abstractmethod
+    def chunks(self, begin: int) -> Iterator[Chunk]:
+        """The rows from ``begin`` on, cut alike in every process."""
+
+    def chunks_before(self, end: int) -> Iterator[Chunk]:
+        for chunk in self.chunks(0):
+            if chunk.begin < end:
+                yield Chunk(chunk.begin, min(chunk.end, end), chunk.read)
+            if chunk.end >= end:
+                return
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    def error(self, row: int, cause: str) -> DataError:
+        return DataError(cause, file=self.describe(), place=f"row {row}")
+
+
+class SourceTexts(Texts):
+    def __init__(self, source: Source, columns: Sequence[str] | None, sides: int, stored: bool):
+        self.source, self.size = source, len(source)
+        if not self.size:
+            raise DataError("holds no rows", file=source.describe())
+        kinds = {key: field.dtype for key, field in source.fields.items()}
+        self.columns = _choose_columns(columns, kinds, sides)
+        # The fingerprint of data in memory, or of a user's function, covers only part of it.
+        self.fingerprint = source.fingerprint() if stored else None
+
+    def chunks(self, begin: int) -> Iterator[Chunk]:
+        size = len(self.source)
+        for first in range(begin, size, self._chunk_rows):
+            yield Chunk(first, min(first + self._chunk_rows, size), self._read)
+
+    def describe(self) -> str:
+        return self.source.describe()
+
+    def error(self, row: int, cause: str) -> DataError:
+        source: Any = self.source
+        if hasattr(source, "locate"):
+            file, place = source.locate(row, self.columns[0])
+            return DataError(cause, file=file, place=place)
+        if hasattr(source, "store"):
+            return source.store.error(row, cause)
+        return DataError(
+            cause, file=self.describe(), place=sequence(source.tags(np.array([row]))[0])
+        )
+
+    @cached_property
+    def _chunk_rows(self) -> int:
+        """Few enough to keep memory small, by the longest of some rows from all over the input."""
+        size, longest = len(self.source), 1
+        for begin in {size * part // 4 for part in range(4)}:
+            end = min(begin + 16, size)
+            with suppress(DataError):  # the job reports it when it gets there
+                longest = max(longest, len(str(self._read(begin, end))) // (end - begin))
+        return min(max(_CHUNK_CHARACTERS // longest, 1), _CHUNK_ROWS)
+
+    def _read(self, begin: int, end: int) -> list[Any]:
+        rows = self.source.read(np.arange(begin, end), self.columns)
+        columns = [values_of(rows.columns[key]) for key in self.columns]
+        if len(columns) == 1:
+            return columns[0]
+        return list(itertools.chain.from_iterable(zip(*columns, strict=True)))
+
+
+class IteratedTexts(Texts):
+    """Data that can be read only once, from the front."""
+
+    def __init__(self, items: Iterable[Any], columns: Sequence[str] | None, sides: int):
+        self._name = f"the {type(items).__name__}"
+        self._samples = (as_sample(item, row) for row, item in enumerate(items))
+        self._position = 0
+        first = next(self._samples, None)
+        if first is None:
+            raise DataError("holds no rows", file=self._name)
+        self._first: list[Sample] = [first]
+        kinds = {
+            key: "str" if isinstance(value, str) else "object" if isinstance(value, list) else ""
+            for key, value in first.items()
+            if key != TAG
+        }
+        self.columns = _choose_columns(columns, kinds, sides)
+
+    def chunks(self, begin: int) -> Iterator[Chunk]:
+        while self._position < begin and self._take(min(begin - self._position, _CHUNK_ROWS)):
+            pass
+        while chunk := self._take(_CHUNK_ROWS):
+            yield chunk
+
+    def chunks_before(self, end: int) -> Iterator[Chunk]:
+        while chunk := self._take(min(end - self._position, _CHUNK_ROWS)):
+            yield chunk
+
+    def describe(self) -> str:
+        return self._name
+
+    def _take(self, rows: int) -> Chunk | None:
+        begin, characters = self._position, 0
+        values: list[Any] = []
+        while self._position < begin + rows and characters < _CHUNK_CHARACTERS:
+            sample = self._first.pop() if self._first else next(self._samples, None)
+            if sample is None:
+                break
+            row = [sample.get(key) for key in self.columns]
+            characters += sum(len(str(value)) for value in row)
+            values += row
+            self._position += 1
+        read = partial(_slice_rows, values, begin, len(self.columns))
+        return Chunk(begin, self._position, read) if values else None
+
+
+def open_texts(data: Any, columns: Any, sides: int, options: Mapping[str, Any]) -> Texts:
+    if columns is not None:
+        columns = [columns] if isinstance(columns, str) else list(columns)
+    if _are_paths(data):
+        return SourceTexts(open_paths(data, **options), columns, sides, stored=True)
+    if isinstance(data, Mapping) and data and all(map(_are_paths, data.values())):
+        source = call_with_options("parallel text", open_parallel_text, data, **options)
+        return SourceTexts(source, columns, sides, stored=True)
+    call_with_options("data that is open already", lambda: None, **options)
+    found = _as_source(data)
+    if found is not None:
+        return SourceTexts(found, columns, sides, stored=False)
+    if isinstance(data, Mapping) or not (isinstance(data, Iterable) or hasattr(data, "__len__")):
+        raise ConfigError(
+            f"cannot tokenise a {type(data).__name__}; pass paths, a pipe, a source, "
+            "a Hugging Face dataset or an iterable of samples"
+        )
+    return IteratedTexts(data, columns, sides)
+
+
+def _as_source(data: Any) -> Source | None:
+    if isinstance(data, Source):
+        return data.for_epoch(1, 0)
+    if isinstance(chain := getattr(data, "_chain", None), Chain):
+        if chain.batched or chain.sharding:
+            raise ConfigError("tokenize takes all samples, one by one; leave out batch and shard")
+        if chain.is_fixed and chain.on_error == "raise":
+            with suppress(ConfigError):  # not a planned pipe, so it must be iterated
+                return as_source(chain).for_epoch(1, 0)
+    if "datasets" in sys.modules:
+        from returnn_bridge.sources.huggingface import open_huggingface
+
+        return open_huggingface(data)
+    return None
+
+
+def _are_paths(data: Any) -> bool:
+    entries = data if isinstance(data, list | tuple) and data else [data]
+    return all(isinstance(entry, str | os.PathLike) for entry in entries)
+
+
+def _choose_columns(named: Sequence[str] | None, kinds: Mapping[str, str], sides: int) -> list[str]:
+    wanted = "one column" if sides == 1 else "two columns, the positive one first"
+    if named is not None:
+        known_keys("columns", named, kinds)
+        if len(named) != sides:
+            raise ConfigError(f"columns={list(named)} does not fit the layout; name {wanted}")
+        return list(named)
+    textual = [key for key, kind in kinds.items() if kind in ("str", "object")]
+    if sides == 1 and len(textual) == 1:
+        return textual
+    usual = [names for names in _USUAL_COLUMNS[sides] if set(names) <= set(textual)]
+    if len(usual) == 1:
+        return list(usual[0])
+    raise ConfigError(
+        f"cannot tell which text to tokenise among the columns {list(kinds)}; "
+        f"name {wanted} with columns= (--column)"
+    )
+
+
+def _slice_rows(values: list[Any], first: int, sides: int, begin: int, end: int) -> list[Any]:
+    return values[(begin - first) * sides : (end - first) * sides]

@@ -1,0 +1,128 @@
+"""Tokenising text into files, in jobs that can be killed and resumed."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Generator, Sequence
+from typing import Any
+
+from returnn_bridge.core.checks import one_of, whole_number
+from returnn_bridge.core.errors import ConfigError, DataError
+from returnn_bridge.core.types import PathLike
+from returnn_bridge.sources.paths import absolute
+from returnn_bridge.sources.probes import TOKEN_FOLDER_MARK
+from returnn_bridge.sources.token_record import SHAPE_FILE, TokenRecord, read_record
+from returnn_bridge.transforms.literals.text import read_bytes
+from returnn_bridge.transforms.vocabularies import load_vocabulary
+from returnn_bridge.writing.atomic import atomic_folder
+from returnn_bridge.writing.token_jobs import job as jobs
+from returnn_bridge.writing.token_jobs.encoding import Encoder
+from returnn_bridge.writing.token_jobs.folder import locked_folder, verified_blocks
+from returnn_bridge.writing.token_jobs.progress import progress_bar
+from returnn_bridge.writing.token_jobs.settings import Settings
+from returnn_bridge.writing.token_jobs.sharing import Parts, Ranks, default_threads, encoded_chunks
+from returnn_bridge.writing.token_jobs.texts import open_texts
+
+
+def tokenize(
+    data: Any,
+    output: PathLike,
+    *,
+    vocab: Any,
+    layout: str = "stream",
+    resume: bool = False,
+    columns: str | Sequence[str] | None = None,
+    val_fraction: float = 0.05,
+    seed: int = 2357,
+    block_size: int | None = None,
+    pad: int | None = None,
+    truncate: bool | None = None,
+    eos: int | None = None,
+    deduplicate: bool = False,
+    system_prompt: str = "",
+    assistant_only: bool = False,
+    chat_template: str | None = None,
+    max_samples: int | None = None,
+    max_tokens: int | None = None,
+    on_error: str = "raise",
+    num_threads: int | None = None,
+    distributed: bool = True,
+    save_every: float = 2.0,
+    progress: bool | None = None,
+    **options: Any,
+) -> dict[str, int]:
+    """Write the tokens of ``data`` into the folder ``output``, and return the job's counts.
+
+    ``data`` is paths, a pipe, a source, a Hugging Face dataset or an iterable, of texts or chats;
+    ``options`` go to the reader of paths. ``layout`` is ``"stream"``, ``"blocks"`` or ``"pairs"``.
+    ``resume=True`` goes on with the job in ``output``, if there is one, and ends with the bytes
+    of an unbroken run. Under ``torchrun`` every rank must call this, unless ``distributed=False``.
+    """
+    settings = Settings(
+        layout=layout,
+        val_fraction=val_fraction,
+        seed=seed,
+        block_size=block_size,
+        pad=pad,
+        truncate=truncate,
+        eos=eos,
+        deduplicate=deduplicate,
+        system_prompt=system_prompt,
+        assistant_only=assistant_only,
+        chat_template=chat_template,
+        max_samples=max_samples,
+        max_tokens=max_tokens,
+    ).checked()
+    skip = one_of("on_error", on_error, ("raise", "skip")) == "skip"
+    if not isinstance(save_every, numbers.Real) or not float(save_every) >= 0:
+        raise ConfigError(f"save_every must be a number of seconds, not {save_every!r}")
+    threads = default_threads() if num_threads is None else whole_number("num_threads", num_threads)
+
+    def prepare() -> tuple[Encoder, TokenRecord]:
+        vocabulary = load_vocabulary(vocab)
+        encoder = Encoder(open_texts(data, columns, settings.sides, options), vocabulary, settings)
+        return encoder, jobs.blank_record(encoder)
+
+    def lead(ranks: Ranks | None) -> dict[str, int]:
+        encoder, blank = prepare()
+
+        def chunks_from(row: int) -> Generator[Parts, None, None]:
+            if ranks is None:
+                return encoded_chunks(encoder, row, threads)
+            return ranks.gather(encoder, row, threads, blank)
+
+        with locked_folder(absolute(output)) as folder:
+            record = jobs.starting_record(folder, encoder, blank, resume)
+            counts = dict(record.counts)
+            if not record.finished:
+                job = jobs.Job(folder, encoder, record, skip)
+                with progress_bar(progress, encoder.texts.size, settings) as show:
+                    job.run(chunks_from, save_every, show)
+                counts = job.counts
+            folder.remove(*jobs.WORK_FILES)
+            return counts
+
+    ranks = Ranks.join() if distributed else None
+    return lead(None) if ranks is None else ranks.work(lead, prepare, threads)
+
+
+def branch(job: PathLike, output: PathLike) -> dict[str, int]:
+    """Copy the saved progress of a job into a new folder, and return its counts.
+
+    The job may be finished, stopped or running. ``resume=True`` goes on with either folder.
+    """
+    folder, target = absolute(job), absolute(output)
+    if not (folder / TOKEN_FOLDER_MARK).is_file():
+        raise DataError(f"holds no {TOKEN_FOLDER_MARK}, so there is no job to branch", file=folder)
+    if target.is_dir() and any(target.iterdir()):
+        raise ConfigError(f"{target} exists already; branch into a new or empty folder")
+    record = read_record(folder)
+    with atomic_folder(target) as draft:
+        for name, entry in record.files.items():
+            with (draft / name).open("wb") as copy:
+                copy.writelines(verified_blocks(folder / name, entry, record.finished))
+        for name in (SHAPE_FILE, jobs.SETTINGS_FILE) if record.finished else ():
+            if (folder / name).exists():
+                (draft / name).write_bytes(read_bytes(folder / name))
+        (draft / TOKEN_FOLDER_MARK).write_bytes(record.to_json().encode())
+    return dict(record.counts)
