@@ -8,6 +8,29 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+if TYPE_CHECKING:
+    from returnn_bridge.compat import (
+        ReturnnDatasetFullMapDataPipe,
+        ReturnnDatasetIterDataPipe,
+        ReturnnDatasetPerEpochMapDataPipe,
+        ReturnnDatasetResetDefaultEpochCounterCallback,
+        ReturnnDatasetResetMpSharedEpochCallback,
+        ReturnnDatasetResetNoOpCallback,
+    )
+    from returnn_bridge.core.errors import ConfigError, DataError, Error
+    from returnn_bridge.core.fields import Field
+    from returnn_bridge.core.plan import Plan
+    from returnn_bridge.core.ragged import Ragged
+    from returnn_bridge.core.rows import Rows
+    from returnn_bridge.core.source import Source
+    from returnn_bridge.core.stage import Context, Stage
+    from returnn_bridge.loading.loader import Loader
+    from returnn_bridge.opening import concat, join, map_pipe, mix, open_source, pipe
+    from returnn_bridge.pipes.datapipe import Pipe
+    from returnn_bridge.pipes.epochs import SharedEpoch
+    from returnn_bridge.pipes.map_pipe import MapPipe
+    from returnn_bridge.transforms.vocabularies import Vocabulary, load_vocabulary
+
 __version__ = "0.1.0"
 
 _HOMES = {
@@ -38,7 +61,7 @@ __all__ = sorted(_HOME_OF)
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("compat", "testing", "writing"):
+    if name in ("compat", "testing", "tokens", "writing"):
         return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOME_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

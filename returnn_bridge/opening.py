@@ -18,7 +18,9 @@ from returnn_bridge.pipes.epochs import Passes
 from returnn_bridge.sources.concat import ConcatSource
 from returnn_bridge.sources.formats import open_paths
 from returnn_bridge.sources.join import JoinSource, LengthRatios
+from returnn_bridge.sources.mix import MixSource, PerSource
 from returnn_bridge.sources.repeats import repeated_paths
+from returnn_bridge.sources.rotation import RotatingSource
 
 if TYPE_CHECKING:
     from returnn_bridge.pipes.datapipe import Pipe
@@ -92,23 +94,37 @@ def join(
     return JoinSource(opened, keys, missing, length_ratio)
 
 
-def concat(sources: Sequence[Any]) -> Source:
-    """The sources end to end."""
-    return ConcatSource(_open_each("concat", sources))
+def concat(sources: Sequence[Any], *, per_epoch: int | None = None) -> Source:
+    """The sources end to end. With ``per_epoch``, each epoch takes only the next so many."""
+    parts = _open_each("concat", sources)
+    return ConcatSource(parts) if per_epoch is None else RotatingSource(parts, per_epoch)
 
 
 def mix(
-    sources: Sequence[Any], weights: Sequence[float] | None = None, size: int | None = None
-) -> Source:
+    sources: Sequence[Any] | Mapping[str, Any],
+    weights: PerSource | None = None,
+    size: int | None = None,
+    *,
+    by: str = "sequences",
+    max_repeats: PerSource | None = None,
+    fractions: PerSource | None = None,
+    shuffle: bool = True,
+) -> MixSource:
     """Draw ``size`` sequences an epoch, from each source in proportion to its weight.
 
     Each source runs through all its sequences, in a new random order each time, before any comes
-    again; that cycle goes on across epochs. ``weights`` default to equal shares, and ``size`` to
-    the sum of the sources' sizes.
+    again; that cycle goes on across epochs. ``by="tokens"`` makes weights and size count tokens.
+    ``max_repeats`` limits how often an epoch reads a source, and ``fractions`` keeps only each
+    one's beginning. ``report()`` on the result says what each source contributes.
     """
-    from returnn_bridge.sources.mix import MixSource
-
-    return MixSource(_open_each("mix", sources), weights, size)
+    opened: list[Source] | dict[str, Source]
+    if isinstance(sources, Mapping):
+        opened = dict(zip(sources, _open_each("mix", list(sources.values())), strict=True))
+    else:
+        opened = _open_each("mix", sources)
+    return MixSource(
+        opened, weights, size, by=by, max_repeats=max_repeats, fractions=fractions, shuffle=shuffle
+    )
 
 
 def open_chain(x: Any, **options: Any) -> Chain:

@@ -67,6 +67,8 @@ class BaseStage:
 
     #: It adds no key, so a later stage's keys can be checked against the source's at once.
     keeps_keys: ClassVar[bool] = False
+    #: Its result does not depend on seed or epoch, so a mixture can plan it once.
+    same_every_epoch: ClassVar[bool] = False
 
     @property
     def name(self) -> str:

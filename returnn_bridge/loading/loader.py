@@ -1,8 +1,338 @@
 """The loader."""
 
+from __future__ import annotations
+
+import functools
+import logging
+import multiprocessing
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from returnn_bridge.core.checks import one_of, whole_number
+from returnn_bridge.core.errors import ConfigError
+from returnn_bridge.core.plan import Plan
+from returnn_bridge.loading import state as states
+from returnn_bridge.loading.devices import Placement
+from returnn_bridge.loading.identity import differences, identity_of
+from returnn_bridge.loading.processes import DEFAULT_PREFETCH, Processes
+from returnn_bridge.loading.rank_pass import RankPass, refusal
+from returnn_bridge.loading.ranks import Replica, automatic_workers, replica_of
+from returnn_bridge.loading.state import Position
+from returnn_bridge.pipes.chain import Chain, Sharding
 from returnn_bridge.pipes.datapipe import Pipe
+from returnn_bridge.pipes.epochs import checked_epoch
+from returnn_bridge.pipes.jobs import Job, Made
+from returnn_bridge.pipes.layout import Layout
+from returnn_bridge.pipes.planner import Planner
+from returnn_bridge.pipes.running import run_here
+from returnn_bridge.planning.dealing import UNEVEN_POLICIES
+
+log = logging.getLogger("returnn_bridge")
+
+_ALWAYS_REPORTED = ("steps", "delivered", "filtered", "skipped", "oversize", "dropped", "repeated")
 
 
-class Loader(Pipe):
-    def __init__(self, pipe: Pipe):
-        super().__init__(pipe._chain, pipe._passes.fresh())
+class Loader:
+    """Iterates a pipe: shards it over ranks, prefetches, and resumes exactly.
+
+    Each pass is the next epoch. The batches do not depend on ``num_workers`` (processes, or
+    ``"auto"``) or ``num_threads``. ``rank`` and ``world_size`` default to those of ``group`` or
+    of ``torch.distributed``; ``ranks_per_replica`` consecutive ranks get the same samples.
+    ``uneven`` says how the last step is filled: ``"split"``, ``"drop"``, ``"repeat"`` or
+    ``"keep"``. ``on_error`` and ``max_errors`` override the pipe's.
+    """
+
+    def __init__(
+        self,
+        pipe: Pipe,
+        *,
+        num_workers: int | str | None = None,
+        num_threads: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        uneven: str | None = None,
+        group: Any = None,
+        ranks_per_replica: int = 1,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        multiprocessing_context: Any = None,
+        worker_init_fn: Callable[[int], None] | None = None,
+        timeout: float = 0,
+        pin_memory: bool = False,
+        device: Any = None,
+        on_error: str | None = None,
+        max_errors: int | None = None,
+    ):
+        if not isinstance(pipe, Pipe):
+            raise ConfigError(
+                f"Loader takes a pipe, not {type(pipe).__name__}; wrap it: rb.pipe(x)"
+            )
+        self.pipe = pipe
+        chain = _with_error_policy(pipe._chain, on_error, max_errors)
+        sharding = _merged(chain.sharding, Sharding(rank, world_size, uneven))
+        self._uneven = one_of("uneven", sharding.uneven or "split", UNEVEN_POLICIES)
+        together = whole_number("ranks_per_replica", ranks_per_replica)
+        # Asked anew each time, since a loader may be built before the process group.
+        self._replica = functools.partial(
+            replica_of, sharding.rank, sharding.world_size, group, together
+        )
+        self._replica()
+        self._group = group
+        self.num_threads = whole_number("num_threads", num_threads, 0)
+        self.num_workers = _worker_count(num_workers, self.num_threads, chain)
+        if prefetch_factor is not None:
+            prefetch_factor = whole_number("prefetch_factor", prefetch_factor)
+        if isinstance(multiprocessing_context, str):
+            one_of(
+                "multiprocessing_context",
+                multiprocessing_context,
+                multiprocessing.get_all_start_methods(),
+            )
+        self._prefetch = prefetch_factor or DEFAULT_PREFETCH
+        self._processes = Processes(
+            self.num_workers,
+            prefetch_factor,
+            persistent_workers,
+            multiprocessing_context,
+            worker_init_fn,
+            timeout,
+        )
+        self._placement = (
+            Placement(device, pin_memory) if pin_memory or device is not None else None
+        )
+        self._planner = Planner(chain)
+        self._passes = pipe._passes.fresh()
+        #: A loaded position, until a pass has delivered something from it.
+        self._saved: Position | None = None
+        #: The latest pass that delivered something, until set_epoch or load_state_dict.
+        self._latest: RankPass | None = None
+        #: The pass under way, until set_epoch. Held weakly, so that `break` ends it.
+        self._running: RankPass | None = None
+        self._iterator: Callable[[], _PassIterator | None] = lambda: None
+        self._tally: Counter[str] = Counter()
+        self._waited = 0.0
+        # Before any reset, which may change a wrapped object from epoch to epoch.
+        wraps = any(origin.wrapped is not None for origin in chain.origin.walk())
+        self._known_identity = identity_of(chain) if wraps else None
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the running pass, or else of the next."""
+        running = self._running
+        return checked_epoch(self._passes.upcoming()) if running is None else running.layout.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Start ``epoch`` afresh in the next pass; a loaded state's epoch keeps its position."""
+        self._passes.set(epoch)
+        self._running = self._latest = None
+
+    def __len__(self) -> int:
+        """This rank's steps in the running epoch, or else the next. A TypeError unless planned."""
+        return len(self._pass(self._planner.peek) if self._running is None else self._running)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        self._stop_running()
+        self._tally, began = Counter(), time.perf_counter()
+        saved = self._saved_position()
+        if saved is not None and saved.finished:
+            self._saved = saved if self._passes.given is not None else None
+            self._passes.begin(saved.epoch)
+            return iter(())
+        rank_pass = self._pass(self._planner.start)
+        self._waited = time.perf_counter() - began
+        iterator = _PassIterator(self._items(rank_pass), functools.partial(self._ended, rank_pass))
+        self._running, self._iterator = rank_pass, weakref.ref(iterator)
+        return iterator
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the latest delivered batch, in JSON types."""
+        if self._latest is not None:
+            position = self._latest.snapshot()
+        else:
+            position = self._saved_position() or Position(self.epoch)
+        return states.encode(self._identity, position)
+
+    def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
+        """Go on after the batch at which ``state`` was saved.
+
+        A state of other data or another pipeline is refused. With ``strict=False`` that is only
+        logged, and a planned pipe goes on after as many rows as had been delivered.
+        """
+        identity, position = states.decode(state)
+        found = "; ".join(differences(identity, self._identity, self._planner.chain))
+        if found and strict:
+            raise ConfigError(f"the state belongs to another pipe: {found}")
+        if found:
+            log.warning("resuming from the state of another pipe: %s", found)
+            position.plan = None
+        if position.steps and not position.finished and position.used is None:
+            replica = self._replica()
+            now = replace(position, world_size=replica.world_size, rank=replica.rank)
+            names = ["world_size"] if position.rank is None else ["world_size", "rank"]
+            changed = [name for name in names if getattr(now, name) != getattr(position, name)]
+            if changed:
+                raise refusal(position, now, changed)
+        self._stop_running()
+        if isinstance(self._passes.given, int) and position.finished:
+            self.set_epoch(self._passes.given)
+            self._saved = None
+            return
+        self.set_epoch(position.epoch + position.finished)
+        self._saved = position if position.steps or position.finished else None
+
+    def stats(self) -> dict[str, Any]:
+        """Figures of the running or latest pass; docs/loader.md lists them."""
+        counts = {**dict.fromkeys(_ALWAYS_REPORTED, 0), **+self._tally}
+        cells = self._tally["frames"] + self._tally["padding_frames"]
+        padding = self._tally["padding_frames"] / cells if cells else 0.0
+        return {**counts, "padding": padding, "wait_seconds": self._waited}
+
+    def close(self) -> None:
+        """End the running pass and stop the workers. The loader can be used again."""
+        self._stop_running()
+        self._processes.close()
+
+    def __enter__(self) -> Loader:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def _identity(self) -> dict[str, Any]:
+        self._known_identity = self._known_identity or identity_of(self._planner.chain)
+        return self._known_identity
+
+    def _saved_position(self) -> Position | None:
+        """The loaded position, if the next pass is in its epoch."""
+        saved = self._saved
+        return saved if saved is not None and saved.epoch == self._passes.upcoming() else None
+
+    def _pass(self, lay_out: Callable[[int, int], Layout]) -> RankPass:
+        replica, saved = self._replica(), self._saved_position()
+        if saved is not None and saved.finished:
+            saved = None
+        planned_for = replica.world_size if saved is None else saved.planned_for
+        layout = lay_out(checked_epoch(self._passes.upcoming()), planned_for)
+        return RankPass(layout, replica, self._uneven, self._group, saved)
+
+    def _items(self, rank_pass: RankPass) -> Generator[Any, None, None]:
+        runs: list[Generator[Made, None, None]] = []
+
+        def runner(job: Job, tasks: Iterable[range | Plan]) -> Iterator[Made]:
+            runs.append(self._run(rank_pass.layout, self._replica(), job, tasks))
+            return runs[-1]
+
+        tally, began = self._tally, time.perf_counter()
+        try:
+            for step in rank_pass.steps(runner, tally):
+                self._use_up(rank_pass)
+                tally["steps"] += 1
+                tally["delivered"] += step.rows
+                for name, count in (step.tally or {}).items():
+                    tally[name] += count
+                value = step.value if self._placement is None else self._placement(step.value)
+                self._waited += time.perf_counter() - began
+                yield value
+                began = time.perf_counter()
+            self._use_up(rank_pass)
+        finally:
+            for run in runs:
+                run.close()
+
+    def _use_up(self, rank_pass: RankPass) -> None:
+        if self._running is rank_pass and self._latest is not rank_pass:
+            self._latest, self._saved = rank_pass, None
+            self._passes.begin(rank_pass.layout.epoch)
+
+    def _run(
+        self, layout: Layout, replica: Replica, job: Job, tasks: Iterable[range | Plan]
+    ) -> Generator[Made, None, None]:
+        if self.num_workers and (job.plan is not None or job.local):
+            return self._processes.run(layout, replica.rank, job, tasks)
+        if self.num_workers or self.num_threads:
+            from returnn_bridge.loading.threads import run_in_threads
+
+            # A stream without maps leaves workers nothing to do; a thread reads it ahead.
+            return run_in_threads(self.num_threads or 1, self._prefetch, job, tasks)
+        return run_here(job, tasks)
+
+    def _ended(self, rank_pass: RankPass) -> None:
+        if self._running is rank_pass:
+            self._running = None
+
+    def _stop_running(self) -> None:
+        iterator = self._iterator()
+        if iterator is not None:
+            iterator.cut_short()
+
+
+class _PassIterator:
+    """Ends its pass when it is dropped, and never ends early without saying so."""
+
+    def __init__(self, items: Generator[Any, None, None], on_end: Callable[[], None]):
+        self._items, self._on_end = items, on_end
+        self._is_over = False
+        self._problem: str | None = None
+
+    def __iter__(self) -> _PassIterator:
+        return self
+
+    def __next__(self) -> Any:
+        if self._problem is not None:
+            raise ConfigError(f"this pass cannot go on, since {self._problem}; start a new one")
+        try:
+            return next(self._items)
+        except BaseException as error:
+            self.close()
+            if not isinstance(error, StopIteration):
+                self._problem = f"it raised {type(error).__name__}"
+            raise
+
+    def cut_short(self) -> None:
+        if not self._is_over:
+            self._problem = "its loader was closed, restored or iterated anew"
+        self.close()
+
+    def close(self) -> None:
+        self._is_over = True
+        self._items.close()
+        self._on_end()
+
+    __del__ = close
+
+
+def _with_error_policy(chain: Chain, on_error: str | None, max_errors: int | None) -> Chain:
+    if on_error is not None:
+        chain = replace(chain, on_error=on_error)
+    if max_errors is not None and chain.on_error != "skip":
+        raise ConfigError("max_errors has no effect without on_error='skip'")
+    return chain if max_errors is None else replace(chain, max_errors=max_errors)
+
+
+def _merged(of_pipe: Sharding | None, of_loader: Sharding) -> Sharding:
+    """The pipe's ``.shard()`` only supplies defaults, so nothing is sharded twice."""
+    merged = {}
+    for name, own in vars(of_loader).items():
+        given = getattr(of_pipe, name, None)
+        if None not in (own, given) and own != given:
+            raise ConfigError(f"Loader has {name}={own!r}, but the pipe's .shard() has {given!r}")
+        merged[name] = given if own is None else own
+    return Sharding(**merged)
+
+
+def _worker_count(asked: int | str | None, threads: int, chain: Chain) -> int:
+    if asked is None:
+        suggested = [getattr(origin, "suggested_workers", 0) for origin in chain.origin.walk()]
+        return 0 if threads else max(suggested)
+    count = automatic_workers() if asked == "auto" else whole_number("num_workers", asked, 0)
+    if count and threads:
+        raise ConfigError(f"use num_workers={asked!r} or num_threads={threads}, not both")
+    return count

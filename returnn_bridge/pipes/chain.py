@@ -97,6 +97,15 @@ class Chain:
         for dataset in wrapped or [self.origin]:
             self.reset_callback(dataset, epoch)
 
+    def for_resetting(self) -> Chain:
+        """No more than :meth:`reset` needs, since the rest may not be picklable."""
+        shift_epochs = tuple(
+            stage
+            for stage in self.stages
+            if isinstance(stage, Stage) and type(stage).upstream_epoch is not Stage.upstream_epoch
+        )
+        return Chain(self.origin, shift_epochs, reset_callback=self.reset_callback)
+
     @property
     def is_fixed(self) -> bool:
         """Whether a plan stays good until it is used: no code of the user's runs in between."""

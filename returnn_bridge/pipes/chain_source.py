@@ -33,7 +33,7 @@ class ChainSource(WrapperSource):
 
     @cached_property
     def inner(self) -> Source:  # type: ignore[override]
-        return self.for_epoch(1, 0)
+        return self._planned(1, 0)
 
     @property
     def children(self) -> Sequence[Source]:
@@ -57,6 +57,17 @@ class ChainSource(WrapperSource):
             self.chain.reset(epoch)
 
     def for_epoch(self, epoch: int, seed: int) -> Source:
+        chain, origin = self.chain, self.chain.origin
+        is_constant = (
+            all(stage.same_every_epoch for stage in chain.stages)
+            and chain.is_fixed
+            and isinstance(origin, Source)
+            and not origin.is_random
+            and origin.for_epoch(epoch, seed) is origin
+        )
+        return self if is_constant else self._planned(epoch, seed)
+
+    def _planned(self, epoch: int, seed: int) -> Source:
         chain = self.chain
         if seed:  # the outer pipe's seed varies the inner pipes too
             chain = replace(chain, seed=seeds.derive(chain.seed, seed))

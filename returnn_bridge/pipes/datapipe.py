@@ -123,10 +123,7 @@ class Pipe(
         """The items of the running pass, or else of the next. A TypeError unless planned."""
         rank, world_size = self._own_ranks()
         epoch = self._running or checked_epoch(self._passes.upcoming())
-        layout = self._planner.peek(epoch, world_size)
-        layout.whole_plan()
-        plan = stock.rank_plan(layout, rank, world_size)
-        return 0 if plan is None else plan.num_items
+        return stock.count_items(self._planner.peek(epoch, world_size), rank, world_size)
 
     def __bool__(self) -> bool:
         return True

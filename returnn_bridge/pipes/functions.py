@@ -20,6 +20,10 @@ class Map(ValueStage):
     #: Also hand the function the number of the epoch, as ``epoch=``.
     with_epoch: bool = False
 
+    @property
+    def same_every_epoch(self) -> bool:  # type: ignore[override]
+        return not (self.is_random or self.with_epoch)
+
     def process(self, item: Any, rng: np.random.Generator | None, context: Context) -> Any:
         arguments = (item,) if rng is None else (item, rng)
         if self.with_epoch:

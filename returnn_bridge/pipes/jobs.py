@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -38,18 +38,15 @@ class Job:
     local: Sequence[Bound] = ()
     finish: Sequence[Bound] = ()
     skips: bool = False
-    #: Whether the plan holds the final batches, so that workers can make them whole.
-    makes_batches: bool = field(init=False)
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "makes_batches", self.plan is not None and self.plan.batched)
-
-    def run(self, task: range | Plan) -> list[Made]:
-        if isinstance(task, Plan) or self.plan is None:
-            return [self.block(task)]  # type: ignore[arg-type]
-        if self.makes_batches:
-            return [self.batch(self.plan.slice_items(item, item + 1)) for item in task]
-        return [self.block(self.plan.slice_items(task.start, task.stop))]
+    def run(self, task: range | Plan) -> Iterator[Made]:
+        if isinstance(task, Plan):
+            yield self.block(task)
+        elif self.plan is not None and self.plan.batched:
+            for item in task:
+                yield self.batch(self.plan.slice_items(item, item + 1))
+        elif self.plan is not None:
+            yield self.block(self.plan.slice_items(task.start, task.stop))
 
     def batch(self, plan: Plan) -> Made:
         tally: Counter[str] = Counter()

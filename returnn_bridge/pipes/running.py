@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import logging
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -28,32 +28,31 @@ log = logging.getLogger("returnn_bridge")
 Runner: TypeAlias = Callable[[Job, Iterable[range | Plan]], Iterator[Made]]
 
 
-def run_here(job: Job, tasks: Iterable[range | Plan]) -> Iterator[Made]:
+def run_here(job: Job, tasks: Iterable[range | Plan]) -> Generator[Made, None, None]:
     for task in tasks:
         yield from job.run(task)
 
 
+@dataclass(slots=True)
 class Step:
     """An item to deliver, with the mark that resumes after it."""
 
-    __slots__ = ("mark", "plan", "remake", "rows", "tally", "value")
+    value: Any
+    mark: Mark
+    rows: int = 1
+    tally: Counter[str] | None = None
+    #: Into how many smaller batches it could be split, and how to make some of them as one.
+    parts: int = 1
+    remake: Callable[[int, int], Made] | None = None
 
-    def __init__(
-        self,
-        value: Any,
-        mark: Mark,
-        rows: int = 1,
-        tally: Counter[str] | None = None,
-        plan: Callable[[], Plan] | None = None,
-        remake: Callable[[Plan], Made] | None = None,
-    ):
-        self.value = value
-        self.mark = mark
-        self.rows = rows
-        self.tally = tally
-        #: A batch's rows and how to make a batch of some of them, for splitting it.
-        self.plan = plan
-        self.remake = remake
+    def part(self, begin: int, end: int) -> Step:
+        """Parts ``begin`` to ``end`` as a step that can be sent to another process."""
+        if self.remake is None or end - begin == self.parts:
+            return Step(self.value, self.mark, self.rows, self.tally)
+        made = self.remake(begin, end)
+        if made.value is DROP or made.kept is not None:
+            raise DataError(f"a batch was read once, but not a second time: {made.skipped[0]}")
+        return Step(made.value, self.mark, self.rows // self.parts * (end - begin), made.tally)
 
 
 class Reader:
@@ -74,9 +73,12 @@ class Reader:
         self.tally: Counter[str] = Counter() if tally is None else tally
         self.job = Job(plan, layout.local, layout.finish, layout.chain.on_error == "skip")
         self._errors = 0
+        # A filter on batches might remove the parts of one that it let pass.
+        filters = any(getattr(bound.stage, "drops", False) for bound in layout.finish)
+        self._splits = layout.reason is not None and not filters
 
     def steps(self, mark: Mark = START) -> Iterator[Step]:
-        """Where nothing follows the reading, ``[None, n]`` is the mark after ``n`` planned items."""
+        """In the planned tier, ``[None, n]`` is the mark after ``n`` items."""
         plan = self.job.plan
         if plan is not None and plan.batched:
             return self._planned_batches(plan, mark[1])
@@ -95,16 +97,22 @@ class Reader:
         return self._batches_of(pieces) if batched else self._samples_of(pieces)
 
     def _planned_batches(self, plan: Plan, start: int) -> Iterator[Step]:
-        bounds = plan.group_bounds()
         tasks = (range(item, item + 1) for item in range(start, plan.num_items))
         for item, made in enumerate(self.runner(self.job, tasks), start):
             self._note_errors(made.skipped)
             if made.value is DROP:
                 self.tally.update(made.tally)
                 continue
-            rows = int(bounds[item + 1] - bounds[item]) if made.kept is None else len(made.kept)
-            rows_of = functools.partial(_rows_of_batch, plan, item, made.kept)
-            yield Step(made.value, (None, item + 1), rows, made.tally, rows_of, self.job.batch)
+            yield self._batch_step(self.job, plan, item, made, (None, item + 1))
+
+    def _batch_step(self, job: Job, plan: Plan, item: int, made: Made, mark: Mark) -> Step:
+        bounds = plan.group_bounds()
+        rows = int(bounds[item + 1] - bounds[item]) if made.kept is None else len(made.kept)
+        if not self._splits:
+            return Step(made.value, mark, rows, made.tally)
+        unit = plan.unit if made.kept is None else 1
+        remake = functools.partial(_part_of_batch, job, plan, item, made.kept, unit)
+        return Step(made.value, mark, rows, made.tally, rows // unit, remake)
 
     def _blocks(self, restart: Any) -> Iterator[Piece]:
         restarts: deque[Any] = deque()
@@ -146,18 +154,14 @@ class Reader:
                 yield Step(item, piece.mark(count))
 
     def _batches_of(self, pieces: Iterator[Piece]) -> Iterator[Step]:
-        remake = Job(None, finish=self.layout.finish).batch
+        job = Job(None, finish=self.layout.finish)
         for piece in pieces:
             for item in range(piece.plan.num_items):
-                rows_of = functools.partial(_rows_of_batch, piece.plan, item, None)
-                batch = rows_of()
-                made = remake(batch)
+                made = job.batch(piece.plan.slice_items(item, item + 1))
                 if made.value is DROP:
                     self.tally.update(made.tally)
-                    continue
-                yield Step(
-                    made.value, piece.mark(item + 1), len(batch), made.tally, rows_of, remake
-                )
+                else:
+                    yield self._batch_step(job, piece.plan, item, made, piece.mark(item + 1))
 
     def _note_errors(self, messages: Iterable[str]) -> None:
         limit = self.layout.chain.max_errors
@@ -179,6 +183,9 @@ def every_nth(plan: Plan, first: int, step: int) -> Plan:
     return plan.take_groups(np.arange(first, len(plan.group_bounds()) - 1, step))
 
 
-def _rows_of_batch(plan: Plan, item: int, kept: list[int] | None) -> Plan:
+def _part_of_batch(
+    job: Job, plan: Plan, item: int, kept: list[int] | None, unit: int, begin: int, end: int
+) -> Made:
     batch = plan.slice_items(item, item + 1)
-    return batch if kept is None else replace(batch.take(np.array(kept)), unit=1)
+    rows = np.arange(len(batch)) if kept is None else np.array(kept)
+    return job.batch(batch.take(rows[begin * unit : end * unit]))

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
 import tempfile
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
 
@@ -18,18 +20,22 @@ class FileAddress:
     #: The file begins with these random bytes, since a path may come to mean another file.
     token: bytes
 
-    def map(self, access: int) -> mmap.mmap:
-        """Raises OSError if the file is gone."""
-        mode = os.O_RDWR if access == mmap.ACCESS_WRITE else os.O_RDONLY
+    @contextlib.contextmanager
+    def open(self) -> Iterator[int]:
+        """A descriptor for reading and writing. Raises OSError if the file is gone."""
         if not os.path.isfile(self.path):
             raise FileNotFoundError(self.path)
-        descriptor = os.open(self.path, mode)
+        descriptor = os.open(self.path, os.O_RDWR)
         try:
             if os.read(descriptor, len(self.token)) != self.token:
                 raise FileNotFoundError(self.path)
-            return mmap.mmap(descriptor, 0, access=access)
+            yield descriptor
         finally:
             os.close(descriptor)
+
+    def map(self, access: int) -> mmap.mmap:
+        with self.open() as descriptor:
+            return mmap.mmap(descriptor, 0, access=access)
 
 
 class SharedFile:
@@ -38,15 +44,17 @@ class SharedFile:
     HEADER = 64
 
     def __init__(self) -> None:
-        descriptor, name = tempfile.mkstemp(prefix="returnn-bridge-")
-        path = f"/proc/{os.getpid()}/fd/{descriptor}"
-        nameless = os.path.exists(path)
-        if nameless:  # then not even a kill leaves anything behind
-            os.unlink(name)
+        name = None
+        if hasattr(os, "memfd_create") and os.path.isdir(f"/proc/{os.getpid()}/fd"):
+            # Without a name, not even a kill leaves anything behind, and /dev/shm sets no limit.
+            descriptor = os.memfd_create("returnn-bridge")
+        else:
+            descriptor, name = tempfile.mkstemp(prefix="returnn-bridge-")
         self.file = os.fdopen(descriptor, "r+b")
-        self.address = FileAddress(path if nameless else name, os.urandom(16))
+        self.address = FileAddress(name or f"/proc/{os.getpid()}/fd/{descriptor}", os.urandom(16))
         self.file.write(self.address.token.ljust(self.HEADER, b"\0"))
-        weakref.finalize(self, _remove, self.file, None if nameless else name, os.getpid())
+        self.file.flush()
+        weakref.finalize(self, _remove, self.file, name, os.getpid())
 
 
 def _remove(file: IO[bytes], name: str | None, maker: int) -> None:

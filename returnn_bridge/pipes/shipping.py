@@ -42,14 +42,37 @@ def pack(value: object, known: Sequence[object] = ()) -> tuple[Parcel, SharedFil
     Objects in ``known`` go by their position there, for a receiver that has its own copies.
     """
     pickled, buffers = _dump(value, known, share=True)
+    shared, extents = _store(buffers)
+    return Parcel(pickled, shared.address if shared else None, extents), shared
+
+
+class Shipment:
+    """Unpickles as ``value``. All the workers that it starts share one copy of its large arrays."""
+
+    def __init__(self, value: object):
+        self._value = value
+        self._stored: tuple[SharedFile | None, tuple[tuple[int, int], ...]] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Anew for each worker, since locks and queues can only be pickled for one process.
+        pickled, buffers = _dump(self._value, (), share=True)
+        if self._stored is None:
+            self._stored = _store(buffers)
+        shared, extents = self._stored
+        return Parcel.open, (Parcel(pickled, shared.address if shared else None, extents),)
+
+
+def _store(
+    buffers: Sequence[pickle.PickleBuffer],
+) -> tuple[SharedFile | None, tuple[tuple[int, int], ...]]:
     if not buffers:
-        return Parcel(pickled), None
+        return None, ()
     shared, extents = SharedFile(), []
     for buffer in buffers:
         begin = shared.file.seek(-shared.file.tell() % 64, io.SEEK_CUR)
         extents.append((begin, begin + shared.file.write(buffer.raw())))
     shared.file.flush()
-    return Parcel(pickled, shared.address, tuple(extents)), shared
+    return shared, tuple(extents)
 
 
 def is_starting_worker() -> bool:

@@ -38,6 +38,11 @@ def rank_plan(layout: Layout, rank: int, world_size: int) -> Plan | None:
     return deal(layout.plan, rank, world_size, uneven).plan
 
 
+def count_items(layout: Layout, rank: int, world_size: int) -> int:
+    whole = layout.whole_plan()
+    return (rank_plan(layout, rank, world_size) or whole.slice_items(0, 0)).num_items
+
+
 def warn_about_ranks(chain: Chain) -> None:
     if getattr(chain.origin, "sharded", False) or surroundings.resolve_ranks(None, None)[1] == 1:
         return

@@ -23,17 +23,21 @@ def stream_blocks(
     stream: Stream, epoch: int, seed: int, rank: int, world_size: int, restart: Any
 ) -> Iterator[tuple[Any, Plan]]:
     """Every ``world_size``-th item from ``rank`` on; each block comes with its restart."""
-    position, state = restart or (0, None)
-    items = stream.resume(epoch, seed, position, state) if position else stream.items(epoch, seed)
+    position, saved = restart or (0, None)
+    if position:
+        items = stream.resume(epoch, seed, position, saved and copy.deepcopy(saved["own"]))
+    else:
+        items = stream.items(epoch, seed)
     size = _BLOCK_ROWS * world_size
     while True:
         samples, read = _take(stream, items, position, size, rank, world_size)
         if samples:
             ids = position + rank + world_size * np.arange(len(samples))
-            yield [position, state], in_memory(Rows.from_samples(samples), ids)
+            yield [position, saved], in_memory(Rows.from_samples(samples), ids)
         if read < size:
             return
-        position, state = position + size, copy.deepcopy(stream.state())
+        position, state = position + size, stream.state()
+        saved = None if state is None else {"own": copy.deepcopy(state)}
 
 
 def _take(

@@ -67,7 +67,7 @@ class Batch(Stage):
         return limit_keys(self.max_padded, self.max_total)
 
     @property
-    def window_size(self) -> None:
+    def window_size(self) -> int | None:
         return None
 
     def apply(self, plan: Plan, context: Context) -> Plan | Unfinished:

@@ -26,6 +26,7 @@ class Chunk(Stage):
     min_size: Limit = None
 
     keeps_keys = True
+    same_every_epoch = True
     per_row = True
     cuts = True
 

@@ -26,15 +26,15 @@ class Deal:
     #: ``reached[s]`` rows of the whole plan are used up after ``s`` steps.
     reached: IntArray
 
-    def rows_used(self, steps: int) -> int:
-        if not self.plan.batched:
-            steps, within = divmod(steps, self.plan.unit)
-            if within:
-                raise ConfigError(
-                    "the state was saved between the views of one sample, "
-                    "so it resumes only on the same number of ranks"
-                )
-        return int(self.reached[min(steps, len(self.reached) - 1)])
+    @property
+    def most_steps(self) -> int:
+        """The steps of the rank that has the most."""
+        return (len(self.reached) - 1) * (1 if self.plan.batched else self.plan.unit)
+
+    def rows_used(self, steps: int) -> int | None:
+        """None between the rows of a unit, where what was used is no prefix."""
+        rounds, within = divmod(steps, 1 if self.plan.batched else self.plan.unit)
+        return None if within else int(self.reached[min(rounds, len(self.reached) - 1)])
 
 
 def deal(plan: Plan, rank: int, world_size: int, uneven: str) -> Deal:
@@ -81,6 +81,14 @@ def rest_of(plan: Plan, used: int) -> Plan:
     return rest.batch(np.append(0, plan.bounds[plan.bounds > used] - used))
 
 
+def as_rank_batches(plan: Plan, world_size: int) -> Plan:
+    """A plan of global batches with each rank's part as a batch of its own."""
+    bounds = plan.group_bounds() // plan.unit
+    shares = np.diff(bounds)[:, None] * np.arange(world_size) // world_size
+    cuts = np.unique(np.append(bounds[:-1, None] + shares, bounds[-1]))
+    return replace(plan, bounds=cuts * plan.unit, across_ranks=False)
+
+
 def in_lanes(plan: Plan, world_size: int) -> Plan:
     """Reorder a plan so that dealing gives each rank one unbroken run of it."""
     count = len(plan.group_bounds()) - 1
@@ -113,6 +121,10 @@ def _share_each_batch(plan: Plan, rank: int, world_size: int, uneven: str) -> De
         bounds = _at_least(bounds, world_size)
     starts, sizes, ends = bounds[:-1], np.diff(bounds), bounds[1:]
     short = sizes < world_size
+    if uneven == "keep":
+        # Only the last step may lack ranks, or the later ones would differ in number.
+        bounds = _at_least(bounds, world_size) if short[:-1].any() else bounds
+        starts, sizes, ends = bounds[:-1], np.diff(bounds), bounds[1:]
     if uneven == "drop":
         plan = plan.counted(dropped=int(sizes[short].sum()) * unit)
         starts, sizes, ends = starts[~short], sizes[~short], ends[~short]
@@ -124,7 +136,7 @@ def _share_each_batch(plan: Plan, rank: int, world_size: int, uneven: str) -> De
     units = np.repeat(starts, counts) + places % np.repeat(sizes, counts)
     own = plan.take((units[:, None] * unit + np.arange(unit)).ravel())
     own = replace(own, bounds=offsets_of(counts[counts > 0]) * unit, across_ranks=False)
-    return Deal(own, np.append(0, ends[counts > 0]) * unit)
+    return Deal(own, np.append(0, ends) * unit)
 
 
 def _at_least(bounds: IntArray, size: int) -> IntArray:

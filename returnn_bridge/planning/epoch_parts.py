@@ -51,5 +51,7 @@ class PartitionEpoch(WholeEpochStage):
 class RepeatEpoch(WholeEpochStage):
     times: int
 
+    same_every_epoch = True
+
     def apply(self, plan: Plan, context: Context) -> Plan:
         return plan.draw(np.tile(np.arange(len(plan)), self.times))

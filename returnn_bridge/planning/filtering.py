@@ -23,6 +23,7 @@ class FilterLength(Stage):
     max: Limit = None
 
     keeps_keys = True
+    same_every_epoch = True
     per_row = True
     passes_filters = True
 
@@ -45,6 +46,7 @@ class FilterTags(Stage):
     tags: Array
 
     keeps_keys = True
+    same_every_epoch = True
     per_row = True
     passes_filters = True
 
@@ -66,6 +68,8 @@ class FilterTags(Stage):
 @dataclass(frozen=True)
 class UniqueTags(WholeEpochStage):
     """Keeps each tag's first row."""
+
+    same_every_epoch = True
 
     def apply(self, plan: Plan, context: Context) -> Plan:
         keep = np.zeros(len(plan), bool)

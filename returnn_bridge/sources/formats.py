@@ -105,7 +105,9 @@ def open_paths(
     chosen = None if format is None else BY_NAME[one_of("format", format, BY_NAME)]
     if chosen is None:
         chosen = next((f for f in FORMATS if any(map(f.takes_folder, named))), None)
-    if chosen is None and ("eos" in options or any(map(is_remote, named))):
+    if chosen is None and (
+        "eos" in options or "tokenizer" in options or any(map(is_remote, named))
+    ):
         chosen = BY_NAME["tokens"]
     if chosen is not None and chosen.finds_files:
         return chosen.open(named, options)

@@ -19,6 +19,7 @@ RECORDS = tuple(
     for packed in ("", ".gz")
 )
 NPY_MAGIC = b"\x93NUMPY"
+_HEADERS = (NPY_MAGIC, b"PK\x03\x04", b"\x89HDF", b"PAR1", b"ARROW1", b"SP_ARC1")
 #: The file with which a tokenisation job describes its output folder.
 TOKEN_FOLDER_MARK = "tokens.json"
 
@@ -50,8 +51,9 @@ class Probe:
 
 
 def holds_tokens(probe: Probe) -> bool:
-    headerless = probe.path.suffix in (".npy", ".bin") and not probe.head.startswith(NPY_MAGIC)
-    return headerless and probe.asks("dtype")
+    """``dtype=`` says what a file without a header holds."""
+    is_text = probe.path.name.lower().endswith((".txt", ".gz", *RECORDS))
+    return probe.asks("dtype") and not is_text and not probe.head.startswith(_HEADERS)
 
 
 def lists_audio(probe: Probe) -> bool:
@@ -75,7 +77,11 @@ def names_a_caption_list(probe: Probe) -> bool:
 
 
 def is_token_folder(folder: Path) -> bool:
-    return (folder / TOKEN_FOLDER_MARK).is_file()
+    """What a tokenisation job writes, be it ours or theseus's."""
+    has_rows = any((folder / name).is_file() for name in ("train.bin", "train.pos.bin"))
+    return (folder / TOKEN_FOLDER_MARK).is_file() or (
+        has_rows and (folder / "shape.json").is_file()
+    )
 
 
 def is_saved_dataset(folder: Path) -> bool:

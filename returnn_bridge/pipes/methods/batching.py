@@ -13,6 +13,8 @@ from returnn_bridge.pipes.methods.base import Chainable
 from returnn_bridge.planning.batching import OVERSIZE_POLICIES, Batch, Oversize
 from returnn_bridge.planning.bucketing import Bucket
 from returnn_bridge.planning.limits import Limit, checked_limit
+from returnn_bridge.planning.shape_batching import BatchByShape
+from returnn_bridge.planning.tight import TightBatches
 
 if TYPE_CHECKING:
     from returnn_bridge.pipes.datapipe import Pipe
@@ -41,17 +43,40 @@ class BatchingMethods(Chainable):
             checked_limit("max_total", max_total),
         )
         count = None if max_seqs is None else whole_number("max_seqs", max_seqs)
-        one_of("oversize", oversize, OVERSIZE_POLICIES)
-        stages: list[Stage] = []
-        if padded is not None or total is not None:
-            if drop_last or across_ranks:
-                raise ConfigError("drop_last and across_ranks need a fixed count, not a budget")
-            stages.append(Oversize(oversize, padded, total))
-        elif count is None:
+        has_budget = padded is not None or total is not None
+        if has_budget and (drop_last or across_ranks):
+            raise ConfigError("drop_last and across_ranks need a fixed count, not a budget")
+        if not has_budget and count is None:
             raise ConfigError("batch() needs max_seqs, max_padded or max_total")
-        elif oversize != "error":
-            raise ConfigError(f"oversize={oversize!r} has no effect without a budget")
-        return self.then(*stages, Batch(count, padded, total, bool(drop_last), bool(across_ranks)))
+        batch = Batch(count, padded, total, bool(drop_last), bool(across_ranks))
+        return self.then(*_oversize(oversize, padded, total), batch)
+
+    def tight_batches(
+        self,
+        *,
+        max_padded: Limit = None,
+        max_seqs: int | None = None,
+        oversize: str = "error",
+        window: int = 16384,
+    ) -> Pipe:
+        """Order and batch in one stage: the least padding over all keys, equal work on all ranks.
+
+        Batches come in a random order and are composed anew each epoch. Limits are as in
+        :meth:`batch`. Where lengths are known only after reading, ``window`` rows are taken at a
+        time.
+        """
+        padded = checked_limit("max_padded", max_padded)
+        count = None if max_seqs is None else whole_number("max_seqs", max_seqs)
+        if padded is None and count is None:
+            raise ConfigError("tight_batches() needs max_padded or max_seqs")
+        tight = TightBatches(count, padded, window=whole_number("window", window))
+        return self.then(*_oversize(oversize, padded, None), tight)
+
+    def batch_by_shape(self, size: int, *keys: str, drop_last: bool = False) -> Pipe:
+        """Batch ``size`` rows whose stored values have the same shape under each of ``keys``."""
+        if not keys:
+            raise ConfigError("name the keys to compare, as in batch_by_shape(4, 'vae_latent')")
+        return self.then(BatchByShape(whole_number("size", size), keys, drop_last))
 
     def bucket(
         self, buckets: Iterable[tuple[int, int]], *, key: str = DATA, oversize: str = "error"
@@ -76,3 +101,12 @@ class BatchingMethods(Chainable):
         policy = one_of("oversize", oversize, OVERSIZE_POLICIES)
         too_long = Oversize(policy, max_length={key: ascending[-1][0]})
         return self.then(too_long, Bucket(tuple(ascending), key))
+
+
+def _oversize(policy: str, padded: Limit, total: Limit) -> list[Stage]:
+    one_of("oversize", policy, OVERSIZE_POLICIES)
+    if padded is not None or total is not None:
+        return [Oversize(policy, padded, total)]
+    if policy != "error":
+        raise ConfigError(f"oversize={policy!r} has no effect without a budget")
+    return []

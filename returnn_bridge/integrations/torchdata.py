@@ -1,0 +1,148 @@
+"""Pipes in torchdata's ``StatefulDataLoader`` and ``nodes``, resuming without replay."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import IterableDataset
+from torchdata.nodes import BaseNode
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from returnn_bridge.core.errors import ConfigError
+from returnn_bridge.loading.identity import differences, identity_of
+from returnn_bridge.loading.loader import Loader
+from returnn_bridge.loading.worker import unchanged
+from returnn_bridge.pipes import stock
+from returnn_bridge.pipes.datapipe import Pipe
+from returnn_bridge.pipes.epochs import checked_epoch
+from returnn_bridge.pipes.planner import Planner
+from returnn_bridge.pipes.windows import START, Mark
+
+__all__ = ["as_node", "stateful_dataloader"]
+
+_KEY = "returnn_bridge"
+_VERSION = 1
+
+
+def as_node(pipe: Pipe, **options: Any) -> BaseNode[Any]:
+    """A node over ``rb.Loader(pipe, **options)``. Each reset starts the next epoch."""
+    return _LoaderNode(Loader(pipe, **options))
+
+
+def stateful_dataloader(pipe: Pipe, **options: Any) -> StatefulDataLoader[Any]:
+    """A ``StatefulDataLoader(pipe, **options)`` that takes a new epoch on each pass.
+
+    The pipe makes the batches, so ``batch_size`` defaults to None.
+    """
+    if options.get("batch_size") is None:
+        options = {"collate_fn": unchanged, **options, "batch_size": None}
+    return _PipeDataLoader(_ResumableDataset(pipe), **options)
+
+
+class _LoaderNode(BaseNode[Any]):
+    def __init__(self, loader: Loader):
+        super().__init__()
+        self.loader = loader
+        self._items: Iterator[Any] | None = None
+
+    def reset(self, initial_state: dict[str, Any] | None = None) -> None:
+        super().reset(initial_state)
+        self._items = None
+        if initial_state is not None:
+            self.loader.load_state_dict(initial_state)
+            if initial_state["finished"]:  # nodes expect the end here, and then reset again
+                self._items = iter(())
+
+    def next(self) -> Any:
+        if self._items is None:
+            self._items = iter(self.loader)
+        return next(self._items)
+
+    def get_state(self) -> dict[str, Any]:
+        if self._items is None and self.loader.stats()["steps"]:
+            # After a reset, the state is the start of the next epoch, not the end of the last.
+            self.loader.set_epoch(self.loader.epoch)
+        return self.loader.state_dict()
+
+
+class _ResumableDataset(IterableDataset[Any]):
+    """torchdata sees the state of a plain dataset, and not that of a DataPipe."""
+
+    def __init__(self, pipe: Pipe):
+        self.chain = pipe._chain
+        self.passes = pipe._passes.fresh()
+        self.ranks = (0, 1)
+        self._planner = Planner(self.chain)
+        self._loaded: Mark | None = None
+        self._mark: Mark = START
+
+    def __iter__(self) -> Iterator[Any]:
+        self._mark, self._loaded = self._loaded or START, None
+        return self._items()
+
+    def _items(self) -> Iterator[Any]:
+        epoch = checked_epoch(self.passes.join_announced() or 0)
+        layout = self._planner.start(epoch, self.ranks[1])
+        for step in stock.own_steps(layout, *self.ranks, self._mark):
+            self._mark = step.mark
+            yield step.value
+
+    def __len__(self) -> int:
+        rank, world_size = stock.ranks_of(self.chain)
+        layout = self._planner.peek(checked_epoch(self.passes.upcoming()), world_size)
+        return stock.count_items(layout, rank, world_size)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"mark": list(self._mark)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._loaded = state["mark"]
+
+
+class _PipeDataLoader(StatefulDataLoader[Any]):
+    dataset: _ResumableDataset
+    _epoch: int | None = None
+    _identity: dict[str, Any] | None = None
+
+    def set_epoch(self, epoch: int) -> None:
+        if self.next_iter_state is not None and epoch != self._epoch:
+            self.next_iter_state = None
+        self.dataset.passes.set(epoch)
+
+    def __iter__(self) -> Any:
+        if not self._initial_iter_for_state_dict:
+            self._announce()
+        return super().__iter__()
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._iterator is None:  # torchdata starts a pass to ask it
+            self._announce()
+        own = {"version": _VERSION, "epoch": self._epoch, "ranks": list(self.dataset.ranks)}
+        return {**super().state_dict(), _KEY: {**own, **self._own_identity()}}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        saved = state_dict.get(_KEY)
+        if not isinstance(saved, dict) or saved.get("version") != _VERSION:
+            raise ConfigError(f"this is not a version {_VERSION} state of stateful_dataloader")
+        found = list(differences(saved, self._own_identity(), self.dataset.chain))
+        ranks = list(stock.ranks_of(self.dataset.chain))
+        if saved["ranks"] != ranks:
+            found.append(f"rank and world size were {saved['ranks']} and are now {ranks}")
+        if found:
+            raise ConfigError(f"the state belongs to another pipe: {'; '.join(found)}")
+        is_finished = bool(state_dict.get("_iterator_finished"))
+        rest = {key: value for key, value in state_dict.items() if key != _KEY}
+        super().load_state_dict({} if is_finished else rest)
+        self._epoch = saved["epoch"] + is_finished
+        self.dataset.passes.set(self._epoch)
+
+    def _announce(self) -> None:
+        stock.warn_about_ranks(self.dataset.chain)
+        self.dataset.ranks = stock.ranks_of(self.dataset.chain)
+        self._epoch = self.dataset.passes.upcoming()
+        self.dataset.passes.announce()
+
+    def _own_identity(self) -> dict[str, Any]:
+        self._identity = self._identity or identity_of(self.dataset.chain)
+        return self._identity

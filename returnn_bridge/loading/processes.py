@@ -1,0 +1,190 @@
+"""Running a job's tasks in torch's worker processes."""
+
+from __future__ import annotations
+
+import itertools
+import multiprocessing
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from returnn_bridge.core import seeds
+from returnn_bridge.core.plan import Plan
+from returnn_bridge.loading import transport
+from returnn_bridge.loading.failures import Failure, WorkerDied
+from returnn_bridge.loading.worker import Assignment, Ticket, Worker, unchanged
+from returnn_bridge.pipes import shipping
+from returnn_bridge.pipes.jobs import Job, Made
+from returnn_bridge.pipes.layout import Layout
+from returnn_bridge.pipes.shared_file import SharedFile
+
+DEFAULT_PREFETCH = 2
+# A message costs about 0.2 ms, so quick, small batches share one.
+_MESSAGE_SECONDS = 0.005
+_MESSAGE_BYTES = 2 << 20
+_MOST_BATCHES_A_MESSAGE = 32
+
+
+class Processes:
+    """``prefetch`` is the exact number of tasks ahead a worker; None lets small batches gather."""
+
+    def __init__(
+        self,
+        count: int,
+        prefetch: int | None,
+        persistent: bool,
+        context: Any,
+        worker_init_fn: Callable[[int], None] | None,
+        timeout: float,
+    ):
+        self._count, self._prefetch, self._persistent = count, prefetch, persistent
+        self._context, self._worker_init_fn, self._timeout = context, worker_init_fn, timeout
+        self._passes = itertools.count()
+        self._forget_workers()
+
+    def run(
+        self, layout: Layout, rank: int, job: Job, tasks: Iterable[range | Plan]
+    ) -> Generator[Made, None, None]:
+        resets = None if job.plan is None else layout.chain.for_resetting()
+        assignment = Assignment(job, layout.epoch, resets)
+        parcel = None
+        if self._loader is None:
+            self._loader = self._start(assignment, layout, rank)
+        else:
+            parcel, shared = shipping.pack(assignment, self._known)
+            # Workers may still be busy with the tickets of a pass that was left early.
+            self._files = [*self._files[-1:], shared]
+        gathers = self._prefetch is None and job.plan is not None and job.plan.batched
+        flow = _Flow(tasks, next(self._passes), parcel, self._slots, gathers)
+        keeps_workers = False
+        try:
+            yield from self._results(self._loader, flow, job)
+            keeps_workers = self._persistent
+        except GeneratorExit:
+            keeps_workers = self._persistent
+            raise
+        finally:
+            self._tickets.current = iter(())
+            if not keeps_workers:
+                self.close()
+
+    def close(self) -> None:
+        if self._iterator is not None:
+            self._iterator._shutdown_workers()
+        self._forget_workers()
+
+    def _forget_workers(self) -> None:
+        self._loader: DataLoader[Any] | None = None
+        self._iterator: Any = None
+        self._tickets = _Tickets()
+        self._known: list[object] = []
+        self._files: list[SharedFile | None] = []
+        self._slots: list[SharedFile] = []
+
+    def _start(self, assignment: Assignment, layout: Layout, rank: int) -> DataLoader[Any]:
+        self._known = [bound.stage for bound in (*assignment.job.local, *assignment.job.finish)]
+        if assignment.resets is not None:
+            self._known += [*layout.chain.origin.walk(), *assignment.resets.stages]
+            self._known += filter(None, [assignment.resets.reset_callback])
+        start: Any = (assignment, self._known)
+        context = self._context
+        if context is None or isinstance(context, str):
+            context = multiprocessing.get_context(context)
+        if context.get_start_method() != "fork":
+            start = shipping.Shipment(start)
+        prefetch = self._prefetch or DEFAULT_PREFETCH
+        self._slots = [SharedFile() for _ in range(prefetch * self._count + 1)]
+        # A generator of its own: torch would otherwise draw from the training's.
+        seed = seeds.derive(layout.chain.seed, layout.epoch, rank, "workers")
+        return DataLoader(
+            Worker(start),
+            batch_size=None,
+            sampler=self._tickets,
+            num_workers=self._count,
+            collate_fn=unchanged,
+            timeout=self._timeout,
+            worker_init_fn=self._worker_init_fn,
+            multiprocessing_context=context,
+            generator=torch.Generator().manual_seed(seed),
+            prefetch_factor=prefetch,
+            persistent_workers=self._persistent,
+        )
+
+    def _results(self, loader: DataLoader[Any], flow: _Flow, job: Job) -> Iterator[Made]:
+        self._tickets.current = flow.tickets()
+        self._iterator = iter(loader)
+        while True:
+            try:
+                packet, seconds = next(self._iterator)
+            except StopIteration:
+                return
+            except RuntimeError as error:
+                raise WorkerDied(f"{error} The workers were reading {flow.awaited(job)}") from error
+            for result in flow.arrived(packet, seconds):
+                if isinstance(result, Failure):
+                    raise result.error
+                yield result
+
+
+class _Tickets:
+    """The DataLoader's sampler. It outlives a pass when the workers do."""
+
+    def __init__(self) -> None:
+        self.current: Iterator[Ticket] = iter(())
+
+    def __iter__(self) -> Iterator[Ticket]:
+        return self.current
+
+
+class _Flow:
+    """The tickets of one pass, and the slots in which their results come back."""
+
+    def __init__(
+        self,
+        tasks: Iterable[range | Plan],
+        number: int,
+        parcel: shipping.Parcel | None,
+        slots: list[SharedFile],
+        gathers: bool,
+    ):
+        self._tasks, self._number, self._parcel = iter(tasks), number, parcel
+        self._slots, self._gathers = slots, gathers
+        self._open: deque[tuple[range | Plan, SharedFile]] = deque()
+        self._batches_a_message = 1
+        self._received = 0
+
+    def tickets(self) -> Iterator[Ticket]:
+        for task, slot in zip(self._tasks, itertools.cycle(self._slots), strict=False):
+            if isinstance(task, range):
+                further = sum(1 for _ in itertools.islice(self._tasks, self._batches_a_message - 1))
+                task = range(task.start, task.stop + further)
+            self._open.append((task, slot))
+            yield Ticket(self._number, self._parcel, task, slot.address)
+
+    def arrived(self, packet: transport.Packet, seconds: float) -> list[Made | Failure]:
+        results: list[Made | Failure] = transport.receive(packet, self._open.popleft()[1])
+        self._received += len(results)
+        if self._gathers:
+            fullness = max(seconds / _MESSAGE_SECONDS, packet.total_bytes / _MESSAGE_BYTES)
+            # Growing slowly keeps the start of a pass quick and short passes evenly spread.
+            most = min(self._received // 16, _MOST_BATCHES_A_MESSAGE)
+            self._batches_a_message = max(min(int(len(results) / fullness), most), 1)
+        return results
+
+    def awaited(self, job: Job) -> str:
+        """The sequences that were with the workers, for the message about one that died."""
+        described = []
+        for task, _ in self._open:
+            if isinstance(task, range) and job.plan is not None:
+                task = job.plan.slice_items(task.start, task.stop)
+            if isinstance(task, Plan):
+                # Finding tags may mean reading, and reading may be what killed the worker.
+                is_safe = task.source.declares_fields
+                names = (task.take(slice(16)).tags() if is_safe else task.index[:16]).tolist()
+                described.append(
+                    f"{'tags' if is_safe else 'positions'} {names}" + " ..." * (len(task) > 16)
+                )
+        return "; ".join(described[:8]) or "nothing"

@@ -1,0 +1,163 @@
+"""One rank's pass over one epoch, from its start or from a saved position."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from returnn_bridge.core.errors import ConfigError
+from returnn_bridge.loading.agreement import agreed_steps, reader_mark
+from returnn_bridge.loading.identity import plan_digest
+from returnn_bridge.loading.ranks import Replica, SilentTeam, team_of
+from returnn_bridge.loading.state import Position
+from returnn_bridge.pipes.layout import Layout
+from returnn_bridge.pipes.running import Reader, Runner, Step
+from returnn_bridge.pipes.windows import START
+from returnn_bridge.planning.dealing import as_rank_batches, deal, rest_of
+
+log = logging.getLogger("returnn_bridge")
+
+
+class RankPass:
+    """``position`` follows the steps as they are delivered."""
+
+    def __init__(
+        self, layout: Layout, replica: Replica, uneven: str, group: Any, saved: Position | None
+    ):
+        self.layout = layout
+        agrees = layout.reason is not None and replica.world_size > 1 and uneven != "keep"
+        self._team = team_of(replica, group) if agrees else None
+        is_silent = isinstance(self._team, SilentTeam)
+        if is_silent and getattr(layout.chain.origin, "sharded", False):
+            raise ConfigError(
+                "ranks with sharded streams can only even out their steps through "
+                "torch.distributed; initialise it, or pass uneven='keep'"
+            )
+        if layout.reason is None:
+            mode = "plan"
+        else:
+            mode = "alone" if self._team is None else "silent" if is_silent else "group"
+        fresh = Position(
+            layout.epoch,
+            world_size=replica.world_size,
+            uneven=uneven,
+            planned_for=replica.world_size,
+            plan=plan_digest(layout.plan),
+            mode=mode,
+            rank=None if mode == "plan" else replica.rank,
+        )
+        self.position = fresh if saved is None else _continued(saved, fresh)
+        self._reader = Replica(0, 1) if is_silent else replica
+        self._deal = None
+        if layout.plan is not None:
+            rest = rest_of(layout.plan, self.position.origin)
+            if is_silent and rest.across_ranks:
+                rest = as_rank_batches(rest, replica.world_size)
+            # Without a whole plan, the ranks share the rows now and even out their steps later.
+            policy = uneven if mode == "plan" else "keep"
+            self._deal = deal(rest, self._reader.rank, self._reader.world_size, policy)
+
+    def __len__(self) -> int:
+        """The steps of the whole epoch on this rank, those before a resume included."""
+        self.layout.whole_plan()
+        return self.position.earlier_steps + (self._deal.plan.num_items if self._deal else 0)
+
+    def snapshot(self) -> Position:
+        position = self.position
+        if position.mode != "plan" or self._deal is None:
+            return position
+        used = self._deal.rows_used(position.steps - position.earlier_steps)
+        return replace(position, used=None if used is None else position.origin + used)
+
+    def steps(self, runner: Runner, tally: Counter[str]) -> Iterator[Step]:
+        position, plan = self.position, self._deal.plan if self._deal else None
+        if plan is not None:
+            tally.update(plan.counts)
+        reader = Reader(
+            self.layout, plan, self._reader.rank, self._reader.world_size, runner, tally
+        )
+        if position.mode == "plan":
+            return self._planned(reader.steps((None, position.steps - position.earlier_steps)))
+        if self._team is None:
+            return self._unplanned(reader.steps(position.mark or START))
+        if position.mode == "silent":
+            log.warning(
+                "without torch.distributed, each rank reads the whole %s pipe to even out the "
+                "steps; initialise it, or pass uneven='keep'",
+                self.layout.tier,
+            )
+        own = reader.steps(reader_mark(position.mark))
+        progress, batched = (position.epoch, position.steps), self.layout.chain.batched
+        return self._unplanned(
+            agreed_steps(own, self._team, position.uneven, batched, position.mark, progress, tally)
+        )
+
+    def _planned(self, steps: Iterator[Step]) -> Iterator[Step]:
+        position = self.position
+        # Under "keep" another rank may have a step more, and the epoch ends only with that.
+        last = position.earlier_steps + (self._deal.most_steps if self._deal else 0)
+        for step in steps:
+            position.steps += 1
+            position.finished = position.steps == last
+            yield step
+        position.finished = True
+
+    def _unplanned(self, steps: Iterator[Step]) -> Iterator[Step]:
+        """Looks one step ahead, so that a state saved at the last step knows that it is."""
+        position = self.position
+        step = next(steps, None)
+        while step is not None:
+            error, following = None, None
+            try:
+                following = next(steps, None)
+            except Exception as raised:
+                error = raised
+            position.steps, position.mark = position.steps + 1, step.mark
+            position.finished = following is None and error is None
+            yield step
+            if error is not None:
+                raise error
+            step = following
+        position.finished = True
+
+
+def _continued(saved: Position, fresh: Position) -> Position:
+    if saved.plan not in (None, fresh.plan):
+        raise ConfigError(
+            f"epoch {saved.epoch} now has another order than when the state was saved; the data, "
+            "an ordering function or a callback does not give the same result twice"
+        )
+    settings = ("world_size", "uneven", "mode", "rank")
+    changed = [name for name in settings if getattr(saved, name) != getattr(fresh, name)]
+    if saved.world_size == fresh.world_size == 1:
+        changed = [name for name in changed if name != "uneven"]
+    if not changed and saved.plan == fresh.plan:
+        return replace(saved)
+    if saved.used is None:
+        raise refusal(saved, fresh, changed)
+    return replace(
+        fresh,
+        steps=saved.steps,
+        earlier_steps=saved.steps,
+        origin=saved.used,
+        planned_for=saved.planned_for,
+    )
+
+
+def refusal(saved: Position, now: Position, changed: list[str]) -> ConfigError:
+    changes = ", ".join(
+        f"{n} was {getattr(saved, n)!r} and is now {getattr(now, n)!r}" for n in changed
+    )
+    why = (
+        "between the views of one sample"
+        if saved.mode == "plan"
+        else "within an epoch of a pipe that is not planned, where each rank has its own state"
+    )
+    return ConfigError(
+        f"the state was saved {why}, so it resumes only on the same rank, world size and "
+        f"settings, but {changes or 'the pipe differs'}; set_epoch({saved.epoch + 1}) on a new "
+        "loader starts the next epoch instead"
+    )

@@ -1,0 +1,114 @@
+"""Which replica this process is, how many workers it can afford, and whom it agrees with."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch.distributed as dist
+
+from returnn_bridge.core.errors import ConfigError
+from returnn_bridge.pipes.surroundings import is_distributed, resolve_ranks
+
+_MOST_AUTOMATIC_WORKERS = 16
+
+
+@dataclass(frozen=True)
+class Replica:
+    rank: int
+    world_size: int
+
+
+def replica_of(rank: int | None, world_size: int | None, group: Any, together: int) -> Replica:
+    """``together`` consecutive ranks form one replica, and get the same samples."""
+    rank, world_size = resolve_ranks(rank, world_size, group)
+    if world_size % together:
+        raise ConfigError(f"ranks_per_replica={together} does not divide the {world_size} ranks")
+    return Replica(rank // together, world_size // together)
+
+
+def automatic_workers() -> int:
+    """This rank's share of the cores that the process may use."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    local = os.environ.get("LOCAL_WORLD_SIZE", "")
+    if not local.isdigit():
+        # SLURM gives each task cores of its own when it is told how many.
+        bound = "SLURM_CPUS_PER_TASK" in os.environ
+        local = "1" if bound or not is_distributed() else str(dist.get_world_size())
+    return min(max((cores or 1) // max(int(local), 1), 1), _MOST_AUTOMATIC_WORKERS)
+
+
+class Team(Protocol):
+    """The replicas that even out their steps together."""
+
+    rank: int
+    size: int
+    #: The replica whose items this process reads.
+    reads_for: int
+
+    def gather(self, own: Any, idle: Any) -> list[Any]:
+        """Every replica's value; ``idle`` stands for one that reads nothing."""
+
+    def hand_over(
+        self, sender: int, receiver: int, items: Callable[[], list[Any]]
+    ) -> Sequence[Any]:
+        """The sender's items, if this is the receiver. All replicas make the same calls."""
+
+
+class DistributedTeam:
+    """Talks through ``torch.distributed``. Where several processes are one replica, the n-th
+    process of each replica forms a team with the other n-th ones."""
+
+    def __init__(self, replica: Replica, group: Any):
+        self.rank = self.reads_for = replica.rank
+        self.size = replica.world_size
+        self._group = group
+        self._members: list[int] = []
+
+    def gather(self, own: Any, idle: Any) -> list[Any]:
+        everyone: list[Any] = [None] * dist.get_world_size(self._group)
+        dist.all_gather_object(everyone, (self.rank, dist.get_rank(), own), self._group)
+        copies = [[e for e in everyone if e[0] == rank] for rank in range(self.size)]
+        if len({len(entries) for entries in copies}) > 1:
+            raise ConfigError(
+                f"the processes of this group have the ranks {[entry[0] for entry in everyone]}, "
+                f"not each of {self.size} equally often; pass the data-parallel group as group="
+            )
+        nth = [entry[1] for entry in copies[self.rank]].index(dist.get_rank())
+        self._members = [entries[nth][1] for entries in copies]
+        return [entries[nth][2] for entries in copies]
+
+    def hand_over(
+        self, sender: int, receiver: int, items: Callable[[], list[Any]]
+    ) -> Sequence[Any]:
+        box: list[Any] = [[]]
+        if self.rank == sender:
+            dist.send_object_list([items()], self._members[receiver], self._group)
+        elif self.rank == receiver:
+            dist.recv_object_list(box, self._members[sender], self._group)
+        return box[0]
+
+
+class SilentTeam:
+    """Without a process group, every replica reads everything as if it were the first."""
+
+    reads_for = 0
+
+    def __init__(self, replica: Replica):
+        self.rank, self.size = replica.rank, replica.world_size
+
+    def gather(self, own: Any, idle: Any) -> list[Any]:
+        return [own] + [idle] * (self.size - 1)
+
+    def hand_over(
+        self, sender: int, receiver: int, items: Callable[[], list[Any]]
+    ) -> Sequence[Any]:
+        return items() if self.rank == receiver else ()
+
+
+def team_of(replica: Replica, group: Any) -> DistributedTeam | SilentTeam:
+    if is_distributed() and dist.get_world_size(group) >= replica.world_size:
+        return DistributedTeam(replica, group)
+    return SilentTeam(replica)

@@ -1,0 +1,121 @@
+"""The loader's saved state, format version 1."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from returnn_bridge.core.errors import ConfigError
+from returnn_bridge.core.fingerprints import digest
+from returnn_bridge.planning.dealing import UNEVEN_POLICIES
+
+VERSION = 1
+_MOST_NESTING = 100
+
+
+@dataclass
+class Position:
+    """How far one epoch has been delivered."""
+
+    epoch: int
+    finished: bool = False
+    #: Items delivered to each rank in this epoch.
+    steps: int = 0
+    #: The rest of the plan was last dealt from row ``origin``, after ``earlier_steps`` steps.
+    origin: int = 0
+    earlier_steps: int = 0
+    world_size: int = 1
+    uneven: str = "split"
+    #: The world size that the epoch's plan was made for, and a digest of that plan.
+    planned_for: int = 1
+    plan: str | None = None
+    #: Planned tier: the rows of the plan that all ranks together have had.
+    used: int | None = None
+    #: How the ranks kept in step: "plan", "alone", "group" or "silent".
+    mode: str = "plan"
+    #: The other tiers: whose position this is, and its mark.
+    rank: int | None = None
+    mark: Any = None
+
+
+def encode(identity: Mapping[str, Any], position: Position) -> dict[str, Any]:
+    state = {"version": VERSION, **_plain(identity), **_plain(vars(position))}
+    return {**state, "check": _checksum(state)}
+
+
+def decode(state: Any) -> tuple[dict[str, Any], Position]:
+    """The identity and position of a state, or a ConfigError that says what is wrong with it."""
+    if not isinstance(state, Mapping) or "version" not in state:
+        raise ConfigError(f"this is not a state of rb.Loader: {state!r:.200}")
+    if state["version"] != VERSION:
+        raise ConfigError(
+            f"the state has format version {state['version']!r:.20}, but this release of "
+            f"returnn_bridge reads version {VERSION}; upgrade it"
+        )
+    for key, is_valid in _CHECKS.items():
+        if key not in state or not is_valid(state[key]):
+            found = f"is {state[key]!r:.60}" if key in state else "is missing"
+            raise ConfigError(f"the state is damaged: {key!r} {found}")
+    content = _plain({key: state[key] for key in ("version", *_CHECKS) if key != "check"})
+    if state["check"] != _checksum(content):
+        raise ConfigError("the state is damaged or was edited: its checksum does not match")
+    names = [field.name for field in fields(Position)]
+    position = Position(**{name: content[name] for name in names})
+    return {key: content[key] for key in ("data", "size", "seed", "stages")}, position
+
+
+def _checksum(content: Mapping[str, Any]) -> str:
+    """Of all but what a stream saved of its own, which JSON may give back in another form."""
+    return digest({**content, "mark": _numbers_of(content["mark"])})[:8]
+
+
+def _numbers_of(mark: Any) -> Any:
+    if isinstance(mark, list):
+        return [_numbers_of(entry) for entry in mark]
+    return mark if isinstance(mark, int) else None
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    """A copy with lists for tuples, as JSON would give it back."""
+    if depth > _MOST_NESTING:
+        raise ConfigError(f"the state is nested more than {_MOST_NESTING} deep")
+    if isinstance(value, Mapping):
+        return {k: _plain(v, depth + 1) for k, v in value.items()} if not depth else _own(value)
+    if isinstance(value, list | tuple):
+        return [_plain(entry, depth + 1) for entry in value]
+    return value
+
+
+def _own(state: Mapping[Any, Any]) -> Any:
+    try:
+        return copy.deepcopy(state)
+    except RecursionError:
+        raise ConfigError("the dataset's own state is nested too deeply") from None
+
+
+def _count(least: int = 0, optional: bool = False) -> Callable[[Any], bool]:
+    return lambda value: (optional and value is None) or (type(value) is int and value >= least)
+
+
+_CHECKS: dict[str, Callable[[Any], bool]] = {
+    "data": lambda value: isinstance(value, str),
+    "size": _count(optional=True),
+    "seed": _count(),
+    "stages": lambda value: isinstance(value, list) and all(isinstance(s, str) for s in value),
+    "epoch": _count(1),
+    "finished": lambda value: isinstance(value, bool),
+    "steps": _count(),
+    "origin": _count(),
+    "earlier_steps": _count(),
+    "world_size": _count(1),
+    "uneven": lambda value: isinstance(value, str) and value in UNEVEN_POLICIES,
+    "planned_for": _count(1),
+    "plan": lambda value: value is None or isinstance(value, str),
+    "used": _count(optional=True),
+    "mode": lambda value: isinstance(value, str) and value in ("plan", "alone", "group", "silent"),
+    "rank": _count(optional=True),
+    "mark": lambda value: value is None or isinstance(value, list),
+    "check": lambda value: isinstance(value, str),
+}

@@ -1,0 +1,78 @@
+"""What runs in a worker process."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch.utils.data import Dataset
+
+from returnn_bridge.core.errors import ConfigError
+from returnn_bridge.core.plan import Plan
+from returnn_bridge.loading import transport
+from returnn_bridge.loading.failures import Failure
+from returnn_bridge.pipes.chain import Chain
+from returnn_bridge.pipes.jobs import Job, Made
+from returnn_bridge.pipes.shared_file import FileAddress
+from returnn_bridge.pipes.shipping import Parcel
+
+
+@dataclass
+class Assignment:
+    """What a worker needs for one pass."""
+
+    job: Job
+    epoch: int
+    #: None for a stream, which only the main process reads.
+    resets: Chain | None
+
+
+class Ticket(NamedTuple):
+    pass_number: int
+    #: A later pass's assignment; None for the one that the worker started with.
+    assignment: Parcel | None
+    task: range | Plan
+    slot: FileAddress
+
+
+class Worker(Dataset[Any]):
+    """torch's workers index this with tickets.
+
+    ``start`` is the first assignment and the objects that later ones refer to by position.
+    """
+
+    def __init__(self, start: Any):
+        self._start = start
+        self._pass_number = -1
+        self._job = Job(None)
+
+    def __getitem__(self, ticket: Ticket) -> tuple[transport.Packet, float]:
+        began = time.perf_counter()
+        results: list[Made | Failure] = []
+        try:
+            if ticket.pass_number != self._pass_number:
+                self._begin(ticket)
+            for made in self._job.run(ticket.task):
+                results.append(made)
+        except Exception as error:
+            results.append(Failure(error))
+        try:
+            packet = transport.send(results, ticket.slot)
+        except Exception as error:
+            refusal = ConfigError(f"an item cannot leave its worker process ({error}); use threads")
+            packet = transport.send([Failure(refusal)], ticket.slot)
+        return packet, time.perf_counter() - began
+
+    def _begin(self, ticket: Ticket) -> None:
+        assignment, known = self._start
+        if ticket.assignment is not None:
+            assignment = ticket.assignment.open(known)
+        if assignment.resets is not None:
+            assignment.resets.reset(assignment.epoch)
+        self._job, self._pass_number = assignment.job, ticket.pass_number
+
+
+def unchanged(result: Any) -> Any:
+    """In place of torch's conversion of a worker's results."""
+    return result

@@ -1,0 +1,336 @@
+import itertools
+import json
+import logging
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import returnn_bridge as rb
+from returnn_bridge.testing import check_resume
+from tests.helpers import (
+    TIERS,
+    Counting,
+    all_tags,
+    in_tier,
+    plain,
+    same,
+    samples,
+    some_lengths,
+    tags,
+    through_json,
+)
+
+SAMPLES = Path(__file__).parent.parent / "samples" / "loader_state"
+
+
+def noisy(sample, rng):
+    return {**sample, "noise": rng.random()}
+
+
+def not_sevenths(sample):
+    return sample["number"] % 7 != 3
+
+
+ROW_STAGES = {
+    "shuffle": lambda p: p.shuffle(),
+    "window": lambda p: p.shuffle(window=4),
+    "laplace": lambda p: p.order("laplace:.5", window=23),
+    "sorted": lambda p: p.order("sorted", window=50),
+    "chunk": lambda p: p.chunk(5, 4),
+    "filter_length": lambda p: p.filter_length(min=2),
+    "filter": lambda p: p.filter(not_sevenths),
+    "map": lambda p: p.map(same),
+    "noise": lambda p: p.random_map(noisy, keeps_lengths=True),
+}
+BATCHINGS = {
+    "none": lambda p: p,
+    "count": lambda p: p.batch(4),
+    "budget": lambda p: p.batch(max_padded=30).collate(),
+    "shuffled": lambda p: p.batch(5, max_total=40).shuffle(window=3).collate(),
+    "bucket": lambda p: p.bucket([(3, 7), (8, 3), (12, 2)]).collate(),
+    "tight": lambda p: p.tight_batches(max_padded=36, window=40).collate(),
+}
+
+
+@settings(max_examples=150)
+@given(
+    tier=st.sampled_from(TIERS),
+    size=st.sampled_from([0, 1, 13, 64, 150, 300]),
+    stages=st.lists(st.sampled_from(sorted(ROW_STAGES)), max_size=3),
+    batching=st.sampled_from(sorted(BATCHINGS)),
+    workers=st.sampled_from([0] * 9 + [1, 2]),
+    world_size=st.integers(1, 3),
+    uneven=st.sampled_from(["keep", "drop", "repeat"]),
+    data=st.data(),
+)
+def test_head_plus_resumed_tail_is_the_unbroken_run(
+    tier, size, stages, batching, workers, world_size, uneven, data
+):
+    def build(num_workers):
+        pipe = in_tier(tier, some_lengths(size), seed=3)
+        for name in stages:
+            pipe = ROW_STAGES[name](pipe)
+        options = {"rank": rank, "world_size": world_size, "uneven": uneven}
+        return rb.Loader(BATCHINGS[batching](pipe), num_workers=num_workers, **options)
+
+    rank = data.draw(st.integers(0, world_size - 1))
+    unbroken = build(0)
+    whole, states = [], [unbroken.state_dict()]
+    for _ in range(2):
+        for item in unbroken:
+            whole.append(plain(item))
+            states.append(unbroken.state_dict())
+    stop = data.draw(st.integers(0, len(whole)))
+    assert len(json.dumps(states[stop])) < 1024
+    resumed = build(workers)
+    resumed.load_state_dict(through_json(states[stop]))
+    assert [plain(item) for _ in range(resumed.epoch, 3) for item in resumed] == whole[stop:]
+
+
+@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize(
+    "stage",
+    [
+        lambda p: p.shuffle(window=4),
+        lambda p: p.shuffle(window=100),
+        lambda p: p.order("sorted", window=4),
+        lambda p: p.bucket([(4, 3), (12, 2)]),
+    ],
+)
+def test_items_held_in_a_buffer_survive_a_stop_anywhere(tier, stage):
+    check_resume(lambda: stage(in_tier(tier, some_lengths(13))))
+
+
+def test_buckets_resume_across_many_windows():
+    pipe = in_tier("measured", some_lengths(900)).bucket([(1, 60), (6, 50), (12, 40)]).collate()
+    check_resume(pipe, epochs=1)
+
+
+def test_the_state_saved_with_workers_counts_delivered_batches():
+    pipe = in_tier("planned", some_lengths(40)).shuffle().batch(2)
+    whole = [tags(batch) for batch in rb.Loader(pipe)]
+    loader = rb.Loader(pipe, num_workers=2)
+    head = [tags(batch) for batch in itertools.islice(loader, 3)]
+    resumed = rb.Loader(pipe)
+    resumed.load_state_dict(loader.state_dict())
+    assert head + [tags(batch) for batch in resumed] == whole
+
+
+def stopped(pipe, steps, epoch=1, **options):
+    loader = rb.Loader(pipe, **options)
+    loader.set_epoch(epoch)
+    head = list(itertools.islice(loader, steps))
+    return head, through_json(loader.state_dict())
+
+
+def restored(pipe, state, **options):
+    loader = rb.Loader(pipe, **options)
+    loader.load_state_dict(state)
+    return loader
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_restore_uses_the_saved_epochs_order(rank):
+    pipe = in_tier("planned", [3] * 24).shuffle().batch(2)
+    whole, _ = stopped(pipe, 99, epoch=3, rank=rank, world_size=2)
+    _, state = stopped(pipe, 2, epoch=3, rank=rank, world_size=2)
+    assert plain(list(restored(pipe, state, rank=rank, world_size=2))) == plain(whole[2:])
+
+
+@pytest.mark.parametrize("tier", TIERS)
+def test_the_offset_applies_to_one_epoch_only(tier):
+    pipe = in_tier(tier, [2] * 10)
+    loader = restored(pipe, stopped(pipe, 6)[1])
+    assert [len(list(loader)), len(list(loader))] == [4, 10]
+
+
+def test_resuming_reads_nothing_that_it_skips():
+    _, state = stopped(rb.pipe(Counting([1] * 1000)), 990)
+    source = Counting([1] * 1000)
+    assert len(list(restored(rb.pipe(source), state))) == 10
+    assert source.reads == list(range(990, 1000))
+
+
+def test_a_measured_pipe_rereads_a_bounded_window():
+    def build(source):
+        return rb.pipe(source).filter(not_sevenths).batch(max_padded=20)
+
+    _, state = stopped(build(Counting([2] * 3000)), 240)
+    source = Counting([2] * 3000)
+    first = next(iter(restored(build(source), state)))
+    assert first[0]["number"] == 2800
+    assert min(source.reads) > 2600
+
+
+def test_a_stream_says_that_it_replays(caplog):
+    pipe = in_tier("streamed", [1] * 200)
+    with caplog.at_level(logging.WARNING):
+        assert len(list(restored(pipe, stopped(pipe, 150)[1]))) == 50
+    assert "replaying" in caplog.text
+
+
+@settings(max_examples=60)
+@given(
+    worlds=st.lists(st.integers(1, 4), min_size=2, max_size=4),
+    batching=st.sampled_from(["count", "budget", "tight", "global"]),
+    data=st.data(),
+)
+def test_other_world_sizes_deliver_the_rest_exactly_once(worlds, batching, data):
+    pipe = in_tier("planned", some_lengths(203)).shuffle()
+    pipe = pipe.batch(12, across_ranks=True) if batching == "global" else BATCHINGS[batching](pipe)
+    seen, state = Counter(), None
+    for number, world_size in enumerate(worlds, 1):
+        steps = None if number == len(worlds) else data.draw(st.integers(1, 3))
+        counts = set()
+        saved = state
+        for rank in range(world_size):
+            loader = rb.Loader(pipe, rank=rank, world_size=world_size)
+            if saved is not None:
+                loader.load_state_dict(saved)
+            batches = list(itertools.islice(loader, steps))
+            seen.update(all_tags(batches))
+            counts.add(len(batches))
+            state = loader.state_dict()
+        assert len(counts) == 1
+    assert seen == Counter(f"t{number}" for number in range(203))
+
+
+def test_another_batch_size_is_refused_by_name_or_goes_on_when_asked():
+    data = in_tier("planned", [1] * 24).shuffle()
+    head, state = stopped(data.batch(4), 2)
+    with pytest.raises(rb.ConfigError, match=r"stage 2 was batch\(max_seqs=4\).*max_seqs=5"):
+        restored(data.batch(5), state)
+    loader = rb.Loader(data.batch(5))
+    loader.load_state_dict(state, strict=False)
+    assert sorted(all_tags(head) + all_tags(loader)) == sorted(f"t{n}" for n in range(24))
+
+
+def test_other_data_and_another_seed_are_refused():
+    _, state = stopped(rb.pipe(samples([1, 2, 3])), 1)
+    with pytest.raises(rb.ConfigError, match="3 sequences then, 4 now"):
+        restored(rb.pipe(samples([1, 2, 3, 4])), state)
+    with pytest.raises(rb.ConfigError, match="the data differs"):
+        restored(rb.pipe(samples([1, 2, 4])), state)
+    with pytest.raises(rb.ConfigError, match="seed was 0 and is now 7"):
+        restored(rb.pipe(samples([1, 2, 3]), seed=7), state)
+
+
+def test_an_ordering_that_does_not_repeat_itself_is_refused():
+    shift = itertools.count()
+    pipe = rb.pipe(samples([1] * 9)).order(lambda lengths, rng: np.roll(np.arange(9), next(shift)))
+    with pytest.raises(rb.ConfigError, match="another order"):
+        list(restored(pipe, stopped(pipe, 2)[1]))
+
+
+def test_moving_the_files_is_no_change(tmp_path):
+    (tmp_path / "a").mkdir()
+    np.save(tmp_path / "a" / "x.npy", np.arange(12).reshape(6, 2))
+    _, state = stopped(rb.pipe(tmp_path / "a" / "x.npy"), 4)
+    shutil.move(tmp_path / "a", tmp_path / "b")
+    rest = restored(rb.pipe(tmp_path / "b" / "x.npy"), state)
+    assert [sample["data"].tolist() for sample in rest] == [[8, 9], [10, 11]]
+
+
+def test_a_measured_state_refuses_another_world_size_within_an_epoch_only():
+    pipe = in_tier("measured", [2] * 30).batch(2)
+    _, state = stopped(pipe, 2, rank=0, world_size=2)
+    with pytest.raises(rb.ConfigError, match="world_size was 2 and is now 3"):
+        restored(pipe, state, rank=0, world_size=3)
+    with pytest.raises(rb.ConfigError, match="rank was 0 and is now 1"):
+        restored(pipe, state, rank=1, world_size=2)
+    _, state = stopped(pipe, 99, rank=0, world_size=2)
+    assert len(list(restored(pipe, state, rank=0, world_size=3))) == 5
+
+
+@pytest.mark.parametrize("tier", TIERS)
+def test_restored_at_the_very_end(tier):
+    epochs = []
+    pipe = in_tier(tier, [1] * 6).batch(2).on_epoch(epochs.append)
+    _, state = stopped(pipe, 3, epoch=4)
+    assert len(list(restored(pipe, state))) == 3
+    again = restored(pipe, state)
+    again.set_epoch(4)
+    assert list(again) == []
+    assert len(list(again)) == 3
+    assert epochs == [4, 5, 5]
+
+
+def test_set_epoch_keeps_only_the_saved_epochs_position():
+    pipe = in_tier("planned", [1] * 10).shuffle()
+    _, state = stopped(pipe, 6, epoch=2)
+    for epoch, expected in [(2, 4), (3, 10), (1, 10)]:
+        loader = restored(pipe, state)
+        loader.set_epoch(epoch)
+        assert len(list(loader)) == expected
+        loader.set_epoch(2)
+        assert len(list(loader)) == 10
+
+
+def test_a_shared_epoch_follows_the_state():
+    counter = rb.SharedEpoch(3)
+    pipe = in_tier("planned", [1] * 10, epoch=counter).shuffle()
+    _, state = stopped(pipe, 6, epoch=3)
+    counter.value = 1
+    assert len(list(restored(pipe, state))) == 4
+    assert counter.value == 3
+
+
+def test_loading_leaves_the_callers_dict_alone_and_survives_being_saved_again():
+    pipe = in_tier("measured", [1] * 100).batch(3)
+    _, state = stopped(pipe, 25)
+    copy = through_json(state)
+    loader = restored(pipe, state)
+    assert through_json(loader.state_dict()) == copy
+    list(loader)
+    assert state == copy
+
+
+def test_a_long_pipeline_still_has_a_small_state():
+    pipe = in_tier("planned", [1] * 4)
+    for number in range(80):
+        pipe = pipe.filter_length(max={"data": 10**6 + number})
+    _, state = stopped(pipe, 1)
+    assert len(json.dumps(state)) < 1024
+    assert len(list(restored(pipe, state))) == 3
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text(max_size=3), inner),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=200)
+@given(tier=st.sampled_from(TIERS), junk=JSON, data=st.data())
+def test_a_damaged_state_is_refused_or_changes_nothing(tier, junk, data):
+    pipe = in_tier(tier, [2] * 9).batch(2)
+    _, state = stopped(pipe, 2)
+    key = data.draw(st.sampled_from([None, *sorted(state)]))
+    try:
+        rest = all_tags(restored(pipe, junk if key is None else {**state, key: junk}))
+    except rb.ConfigError:
+        return
+    assert rest == [f"t{number}" for number in range(4, 9)]
+
+
+def stored_pipe(tier):
+    pipe = in_tier(tier, [3, 1, 4, 1, 5, 9, 2, 6] * 20, seed=5).random_map(
+        noisy, keeps_lengths=True
+    )
+    pipe = pipe.filter_length(max=8).order("laplace:.10", window=48).chunk(4)
+    return pipe.batch(6, max_padded=16).shuffle(window=4).collate(pad=-1, dtype={"data": "int64"})
+
+
+@pytest.mark.parametrize("tier", TIERS)
+def test_version_1_states_still_resume(tier):
+    stored = json.loads((SAMPLES / f"v1_{tier}.json").read_text())
+    loader = restored(stored_pipe(tier), stored["state"], rank=1, world_size=2)
+    batches = list(loader)
+    assert [tags(batch) for batch in batches] == stored["remaining_tags"]
+    assert batches[0]["noise"].tolist() == stored["first_noise"]
