@@ -1,0 +1,233 @@
+"""Stages that sample rows: several views of each, groups of one class, a listed subset."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from returnn_bridge.core import seeds as hashing
+from returnn_bridge.core.arrays import expand_runs, occurrence, offsets_of
+from returnn_bridge.core.checks import known_keys
+from returnn_bridge.core.columns import Column, concatenate_columns
+from returnn_bridge.core.derived import PlanSource, WrapperSource
+from returnn_bridge.core.errors import ConfigError, DataError, sequence
+from returnn_bridge.core.fields import Field
+from returnn_bridge.core.fingerprints import digest
+from returnn_bridge.core.plan import Plan
+from returnn_bridge.core.ragged import Ragged
+from returnn_bridge.core.rows import Rows
+from returnn_bridge.core.source import Source
+from returnn_bridge.core.stage import Context, Stage
+from returnn_bridge.core.types import Array, IntArray
+from returnn_bridge.planning.epoch_parts import WholeEpochStage
+
+VIEW = "view_idx"
+SAMPLE = "sample_idx"
+SHARES = ("equal", "frequency")
+
+_LABELS_PER_READ = 4096
+
+
+class ViewSource(Source):
+    """Each sequence of ``inner`` ``count`` times in a row. One read serves all its views."""
+
+    def __init__(self, inner: Source, count: int):
+        self.inner = inner
+        self.count = count
+
+    @property
+    def children(self) -> Sequence[Source]:
+        return (self.inner,)
+
+    def __len__(self) -> int:
+        return len(self.inner) * self.count
+
+    def read(
+        self, index: IntArray, keys: Sequence[str] | None = None, seeds: IntArray | None = None
+    ) -> Rows:
+        owners, views = np.divmod(index, self.count)
+        wanted, of_row = np.unique(owners, return_inverse=True)
+        stored = keys and [k for k in keys if k not in (VIEW, SAMPLE) or k in self.inner.fields]
+        # Without seeds, so that what earlier stages drew is the same in all views.
+        rows = self.inner.read(wanted, stored)[of_row]
+        columns = {**rows.columns, VIEW: views}
+        columns.setdefault(SAMPLE, sample_numbers(self.inner, owners))
+        return Rows(rows.tags, columns).select(keys)
+
+    @property
+    def fields(self) -> Mapping[str, Field]:
+        return {SAMPLE: Field("int64", ()), **self.inner.fields, VIEW: Field("int64", ())}
+
+    def lengths(self, key: str) -> IntArray | None:
+        return self._of_views(self.inner.lengths(key))
+
+    def shapes(self, key: str) -> IntArray | None:
+        return self._of_views(self.inner.shapes(key))
+
+    def sort_lengths(self) -> IntArray | None:
+        return self._of_views(self.inner.sort_lengths())
+
+    def tags(self, index: IntArray | None = None) -> Array:
+        index = np.arange(len(self)) if index is None else index
+        return self.inner.tags(index // self.count)
+
+    def blocks(self) -> IntArray | None:
+        stored = self.inner.blocks()
+        return None if stored is None else stored * self.count
+
+    def row_ids(self, index: IntArray) -> IntArray:
+        return hashing.combine(self.inner.row_ids(index // self.count), index % self.count)
+
+    def fingerprint(self) -> str:
+        return digest(self.inner.fingerprint(), self.count)
+
+    def describe(self) -> str:
+        return f"{self.count} views of {self.inner.describe()}"
+
+    def _of_views(self, values: IntArray | None) -> IntArray | None:
+        return None if values is None else np.repeat(values, self.count, axis=0)
+
+
+def sample_numbers(source: Source, index: IntArray) -> IntArray:
+    """These rows' positions in the data that was opened; for pieces of a sequence, a hash."""
+    if isinstance(source, PlanSource):
+        return sample_numbers(source.plan.source, source.plan.index[index])
+    if isinstance(source, ViewSource):
+        return sample_numbers(source.inner, index // source.count)
+    if isinstance(source, WrapperSource):
+        return sample_numbers(source.inner, index)
+    return source.row_ids(index).astype(np.int64)
+
+
+@dataclass(frozen=True)
+class Views(Stage):
+    count: int
+
+    per_row = True
+    cuts = True
+
+    def length_keys(self) -> Sequence[str]:
+        return ()
+
+    def apply(self, plan: Plan, context: Context) -> Plan:
+        views = plan.over(ViewSource(PlanSource(plan), self.count))
+        return replace(views, unit=plan.unit * self.count, local=plan.local)
+
+
+@dataclass(frozen=True, eq=False)
+class Subset(WholeEpochStage):
+    """The rows at ``positions``, in that order."""
+
+    positions: IntArray
+
+    passes_filters = False
+
+    def apply(self, plan: Plan, context: Context) -> Plan:
+        size = len(plan) // plan.unit
+        for position in self.positions[(self.positions < -size) | (self.positions >= size)][:1]:
+            raise ConfigError(f"subset: position {position} is outside the {size} rows")
+        return _drawn(plan, self.positions % size)
+
+    def split_at_reading(self) -> tuple[Stage | None, Stage | None]:
+        return None, None
+
+
+@dataclass(frozen=True, eq=False)
+class BalanceClasses(WholeEpochStage):
+    """Groups of ``per_class`` rows of one class, the classes in equal or in their own shares."""
+
+    per_class: int = 1
+    labels: str | Array = "label"
+    shares: str = "equal"
+    size: int | None = None
+
+    passes_filters = False
+    cuts = True
+
+    def named_keys(self) -> Sequence[str]:
+        return [self.labels] if isinstance(self.labels, str) else ()
+
+    def split_at_reading(self) -> tuple[Stage | None, Stage | None]:
+        return None, None
+
+    def apply(self, plan: Plan, context: Context) -> Plan:
+        if not len(plan):
+            return plan
+        rng = context.rng()
+        labels = self._labels(plan.take(slice(None, None, plan.unit)))
+        _, classes, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+        count = max((self.size or len(labels)) // self.per_class, 1)
+        chosen = _class_of_each_group(sizes, count, self.shares, rng)
+        members = _members(classes, sizes, chosen, self.per_class, rng)
+        return replace(_drawn(plan, members.ravel()), unit=plan.unit * self.per_class)
+
+    def _labels(self, plan: Plan) -> Array:
+        if not isinstance(self.labels, str):
+            if len(self.labels) != len(plan):
+                raise ConfigError(
+                    f"balance_classes got {len(self.labels)} labels for {len(plan)} rows"
+                )
+            return self.labels
+        known_keys("balance_classes", [self.labels], [*plan.source.fields, *plan.extras])
+        # In parts, since some sources decode a whole sample to get at its label.
+        step = _LABELS_PER_READ if plan.source.declares_fields else plan.source.rows_per_read
+        parts = [plan.take(slice(at, at + step)) for at in range(0, len(plan), step)]
+        return _scalars(
+            concatenate_columns([p.column(self.labels) for p in parts]), self.labels, plan
+        )
+
+
+def _scalars(column: Column, key: str, plan: Plan) -> Array:
+    if isinstance(column, Ragged):
+        bad = (column.lengths != 1) | bool(column.frame_shape)
+        column = column.joined()
+    elif column.dtype.kind == "O":
+        kinds = str if isinstance(column[0], str) else (int, np.integer)
+        bad = np.array([not isinstance(value, kinds) for value in column])
+    else:
+        bad = column != column
+    for row in np.flatnonzero(bad)[:1]:
+        place = sequence(plan.take(slice(row, row + 1)).tags()[0])
+        raise DataError(f"{key!r} is not one number or string, so it names no class", place=place)
+    return column
+
+
+def _class_of_each_group(
+    sizes: IntArray, count: int, shares: str, rng: np.random.Generator
+) -> IntArray:
+    if shares == "equal":
+        # Round after round through all classes, so that each batch is balanced too.
+        rounds = np.tile(np.arange(len(sizes)), (-(-count // len(sizes)), 1))
+        return rng.permuted(rounds, axis=1).ravel()[:count]
+    # Evenly spaced points give each class its share to within one group.
+    points = (np.arange(count) * sizes.sum() + rng.integers(sizes.sum())) // count
+    return rng.permutation(np.searchsorted(np.cumsum(sizes), points, side="right"))
+
+
+def _members(
+    classes: IntArray, sizes: IntArray, chosen: IntArray, width: int, rng: np.random.Generator
+) -> IntArray:
+    """``[groups, width]`` rows. A class deals from a shuffled deck, and then from a new one."""
+    groups_per_deck = np.maximum(sizes // width, 1)
+    decks = -(-np.bincount(chosen, minlength=len(sizes)) // groups_per_deck)
+    owners = np.repeat(np.arange(len(sizes)), decks)
+    cards = np.argsort(classes, kind="stable")[
+        expand_runs(offsets_of(sizes)[owners], sizes[owners])
+    ]
+    cards = cards[
+        np.lexsort((rng.random(len(cards)), np.arange(len(owners)).repeat(sizes[owners])))
+    ]
+    deck, hand = np.divmod(occurrence(chosen), groups_per_deck[chosen])
+    starts = offsets_of(sizes[owners])[offsets_of(decks)[chosen] + deck]
+    places = (hand[:, None] * width + np.arange(width)) % sizes[chosen][:, None]
+    return cards[starts[:, None] + places]
+
+
+def _drawn(plan: Plan, units: IntArray) -> Plan:
+    """These units of rows, counting those that are left out or come again."""
+    rows = (units[:, None] * plan.unit + np.arange(plan.unit)).ravel()
+    used = len(np.unique(units)) * plan.unit
+    drawn = replace(plan.draw(rows), local=False)
+    return drawn.counted(filtered=len(plan) - used, repeated=len(rows) - used)

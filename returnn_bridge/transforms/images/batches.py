@@ -1,0 +1,131 @@
+"""Operations on batches of views and masks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from returnn_bridge.core.errors import ConfigError
+from returnn_bridge.core.stage import BaseStage
+from returnn_bridge.core.types import TAG, IntArray, Sample
+from returnn_bridge.transforms.images.base import Rng
+from returnn_bridge.transforms.images.combinators import VIEWS
+from returnn_bridge.transforms.images.keys import nested_get, nested_set
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass
+class EqualizeMasks:
+    """For ``.random_map`` after ``.batch``: thins masks at random to the batch's shortest.
+
+    A padded mask would point at patch 0. A list of masks becomes one ``[masks, patches]`` array.
+    """
+
+    keys: Sequence[str] = ("mask_context", "masks_target")
+
+    name: ClassVar[str] = "EqualizeMasks"
+    describe: ClassVar[Any] = BaseStage.describe
+
+    def __call__(self, samples: list[Sample], rng: Rng) -> list[Sample]:
+        if not isinstance(samples, list):
+            raise ConfigError("EqualizeMasks works on a batch; put it between batch and collate")
+        for key in [self.keys] if isinstance(self.keys, str) else self.keys:
+            values = [nested_get(sample, key) for sample in samples]
+            several = isinstance(values[0], list) or np.ndim(values[0]) > 1
+            groups = values if several else [[value] for value in values]
+            shortest = min(len(mask) for group in groups for mask in group)
+            thinned = [np.stack([_thinned(m, shortest, rng) for m in group]) for group in groups]
+            samples = [
+                nested_set(sample, key, masks if several else masks[0])
+                for sample, masks in zip(samples, thinned, strict=True)
+            ]
+        return samples
+
+
+def apply_masks(x: Tensor, *masks: Tensor) -> Tensor:
+    """From ``[B, N, D]`` and M masks ``[B, K]`` of patch numbers to ``[B * M, K, D]``.
+
+    Row ``b * M + m`` is sample ``b`` under mask ``m``.
+    """
+    import torch
+
+    shapes = [tuple(mask.shape) for mask in masks]
+    if x.ndim != 3 or len(set(shapes)) != 1 or shapes[0][:-1] != (len(x),):
+        raise ConfigError(
+            "apply_masks needs [B, N, D] and one or more masks of one shape [B, K], "
+            f"not {tuple(x.shape)} and {shapes}; EqualizeMasks gives masks one length"
+        )
+    if any(mask.dtype == torch.bool or mask.is_floating_point() for mask in masks):
+        raise ConfigError("apply_masks needs patch numbers, not a grid of true and false")
+    index = torch.stack(masks, dim=1).to(x.device, torch.int64)
+    rows = torch.arange(len(x), device=x.device)[:, None, None]
+    return x[rows, index].flatten(0, 1)
+
+
+def fold_views(x: Tensor, sample_idx: Tensor) -> tuple[Tensor, ...]:
+    """One tensor a view, each with the samples in ascending order of ``sample_idx``."""
+    if sample_idx.shape != x.shape[:1] or not len(x):
+        raise ConfigError(
+            f"fold_views needs one index a row, not {tuple(sample_idx.shape)} for {tuple(x.shape)}"
+        )
+    ordered, order = sample_idx.sort(stable=True)
+    counts = ordered.unique_consecutive(return_counts=True)[1].unique().tolist()
+    if len(counts) > 1:
+        raise ConfigError(
+            f"fold_views needs equally many views of each sample, but found {counts}; "
+            "where a sample can be drawn twice, select by view_idx"
+        )
+    return x[order.to(x.device)].unflatten(0, (-1, counts[0])).unbind(1)
+
+
+def flatten_views(samples: list[Sample]) -> list[Sample]:
+    """Each view that ``MultiView`` made as a sample of its own, a sample's views adjacent."""
+    flat = []
+    for sample in samples:
+        views = sample.get(VIEWS, [{}])
+        outside = {key: value for key, value in sample.items() if key != VIEWS}
+        listed = views.values() if isinstance(views, Mapping) else views
+        flat += [{**outside, **view, TAG: sample[TAG]} for view in listed]
+    # A record that only some views have is blank in the others.
+    records = {k: v for view in flat for k, v in view.items() if _is_record(v)}
+    blanks = {key: {k: np.zeros_like(v) for k, v in rec.items()} for key, rec in records.items()}
+    return [{**view, **{k: v for k, v in blanks.items() if k not in view}} for view in flat]
+
+
+@dataclass
+class Affinity:
+    """Adds ``G``: 1 where two rows' integers or strings are equal, otherwise inner products."""
+
+    key: str
+
+    name: ClassVar[str] = "Affinity"
+    describe: ClassVar[Any] = BaseStage.describe
+
+    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
+        import torch
+
+        values, image = nested_get(batch, self.key), batch.get("image")
+        is_float = isinstance(image, torch.Tensor) and image.is_floating_point()
+        dtype = batch["image"].dtype if is_float else torch.float32
+        if isinstance(values, np.ndarray):
+            values = torch.from_numpy(np.unique(values, return_inverse=True)[1])
+        if not isinstance(values, torch.Tensor):
+            raise ConfigError(f"affinity={self.key!r} must name numbers or strings")
+        if values.ndim == 1 and not values.is_floating_point():
+            return {**batch, "G": (values[:, None] == values).to(dtype)}
+        rows = values.reshape(len(values), -1)
+        rows = rows if rows.is_floating_point() else rows.to(dtype)
+        return {**batch, "G": rows @ rows.T}
+
+
+def _is_record(value: Any) -> bool:
+    return isinstance(value, Mapping) and "applied" in value
+
+
+def _thinned(mask: IntArray, count: int, rng: Rng) -> IntArray:
+    return mask[np.sort(rng.permutation(len(mask))[:count])]

@@ -1,0 +1,265 @@
+"""Transforms that change pixel values and move none. All but the conversions keep alpha."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from returnn_bridge.core.checks import one_of
+from returnn_bridge.core.errors import ConfigError
+from returnn_bridge.core.types import Array
+from returnn_bridge.transforms.images import settings
+from returnn_bridge.transforms.images.base import Drawn, ImageTransform, Keyed, Rng, Shape
+from returnn_bridge.transforms.images.pixels import (
+    as_pixels,
+    channel_last,
+    for_opencv,
+    full_scale,
+    opencv,
+    rescaled,
+    split_alpha,
+    stored_as,
+    to_grey,
+)
+
+_LUMA = np.array([0.299, 0.587, 0.114])
+_NEUTRAL = {"brightness": 1.0, "contrast": 1.0, "saturation": 1.0, "hue": 0.0}
+_DTYPES = ("float32", "float16", "float64", "uint8", "uint16")
+
+Strength = float | settings.Range | None
+
+
+@dataclass
+class ToImage(Keyed):
+    """To ``[channels, height, width]`` in ``dtype``; with ``scale``, floats run from 0 to 1.
+
+    With ``mean`` and ``std``, each one number or one a channel, the result is normalised.
+    """
+
+    dtype: Any = "float32"
+    scale: bool = True
+    mean: float | Sequence[float] | None = None
+    std: float | Sequence[float] | None = None
+
+    def check(self) -> None:
+        name = getattr(self.dtype, "__name__", str(self.dtype).removeprefix("torch."))
+        self.dtype = one_of("dtype", name, _DTYPES)
+        if (self.mean is None) != (self.std is None):
+            raise ConfigError("mean and std have no effect without each other; give both")
+        if self.mean is None:
+            return
+        self.shift, self.spread = (
+            np.array([settings.number(name, v) for v in np.ravel(values).tolist()])[:, None, None]
+            for name, values in (("mean", self.mean), ("std", self.std))
+        )
+        if not name.startswith("float") or np.any(self.spread <= 0):
+            raise ConfigError(
+                f"normalising needs a float dtype and std above 0, not {name} and {self.std}"
+            )
+
+    def transform(self, values: list[Any], rng: Rng) -> tuple[list[Any], Drawn]:
+        return [self._converted(as_pixels(value)) for value in values], {}
+
+    def _converted(self, pixels: Array) -> Array:
+        planes = np.ascontiguousarray(np.moveaxis(channel_last(pixels), -1, -3))
+        if self.mean is None:
+            return rescaled(planes, self.dtype) if self.scale else planes.astype(self.dtype)
+        if {len(self.shift), len(self.spread)} - {1, planes.shape[-3]}:
+            raise ConfigError(
+                f"mean={self.mean} and std={self.std} do not fit an image of "
+                f"{planes.shape[-3]} channels; RGB() gives three"
+            )
+        exact = np.result_type(self.dtype, np.float32)
+        white = full_scale(planes.dtype) if self.scale else 1
+        result: Array = planes.astype(exact)
+        result *= (1 / (white * self.spread)).astype(exact)
+        result -= (self.shift / self.spread).astype(exact)
+        return result.astype(self.dtype, copy=False)
+
+
+@dataclass
+class RGB(ImageTransform):
+    """Three channels: grey is repeated, and alpha is dropped."""
+
+    def apply(self, image: Array, drawn: Drawn, position: int) -> Array:
+        colours = split_alpha(image)[0]
+        return colours if colours.shape[2] == 3 else colours.repeat(3, axis=2)
+
+
+class _Recolouring(ImageTransform):
+    @abstractmethod
+    def recolour(self, colours: Array, drawn: Drawn) -> Array:
+        """From one or three channels of uint8, uint16 or float32 to the same."""
+
+    def apply(self, image: Array, drawn: Drawn, position: int) -> Array:
+        colours, alpha = split_alpha(image)
+        result = np.atleast_3d(self.recolour(for_opencv(colours), drawn))
+        result = result.astype(image.dtype, copy=False)
+        return np.concatenate([result, alpha], axis=2) if alpha.size else result
+
+
+@dataclass
+class ColorJitter(_Recolouring):
+    """Four changes in random order. Each is a range, or ``s`` for 1 ± s (for hue, 0 ± s turns)."""
+
+    brightness: Strength = None
+    contrast: Strength = None
+    saturation: Strength = None
+    hue: Strength = None
+
+    blank = {**_NEUTRAL, "order": np.arange(4)}
+
+    def check(self) -> None:
+        self.ranges = {}
+        for name, neutral in _NEUTRAL.items():
+            given = getattr(self, name) or 0
+            if isinstance(given, numbers.Real):
+                spread = settings.number(name, given, 0, 0.5 if name == "hue" else math.inf)
+                given = (-spread, spread) if name == "hue" else (max(1 - spread, 0), 1 + spread)
+            limits = (0, math.inf) if neutral else (-0.5, 0.5)
+            self.ranges[name] = settings.interval(name, given, *limits)
+        if all(self.ranges[name] == (neutral, neutral) for name, neutral in _NEUTRAL.items()):
+            raise ConfigError(
+                "ColorJitter has no effect; set brightness, contrast, saturation or hue"
+            )
+
+    def draw(self, shape: Shape, rng: Rng) -> Drawn:
+        factors = {name: rng.uniform(*ends) for name, ends in self.ranges.items()}
+        return {**factors, "order": rng.permutation(4)}
+
+    def recolour(self, colours: Array, drawn: Drawn) -> Array:
+        _require_brightness(self.name, colours)
+        names = list(_NEUTRAL)
+        for name in (names[step] for step in drawn["order"]):
+            if drawn[name] != _NEUTRAL[name]:
+                colours = np.atleast_3d(_adjusted(colours, name, drawn[name]))
+                colours = colours.clip(0, 1) if colours.dtype.kind == "f" else colours
+        return colours
+
+
+@dataclass
+class RandomGrayscale(_Recolouring):
+    """Keeps the number of channels."""
+
+    p: float = 0.1
+
+    blank = {}
+
+    def recolour(self, colours: Array, drawn: Drawn) -> Array:
+        return np.asarray(opencv().merge([to_grey(colours)] * colours.shape[2]))
+
+
+@dataclass
+class RandomSolarize(_Recolouring):
+    """Inverts the values at or above ``threshold``, which is in the image's own units."""
+
+    threshold: float
+    p: float = field(default=0.5, kw_only=True)
+
+    blank = {}
+
+    def check(self) -> None:
+        settings.number("threshold", self.threshold, 0)
+
+    def recolour(self, colours: Array, drawn: Drawn) -> Array:
+        _require_brightness(self.name, colours)
+        white = full_scale(colours.dtype)
+        if self.threshold > white or (white > 1 and 0 < self.threshold < 1):
+            raise ConfigError(
+                f"threshold={self.threshold} does not fit {colours.dtype} pixels, "
+                f"which run from 0 to {white}"
+            )
+        return np.where(colours >= self.threshold, white - colours, colours)
+
+
+@dataclass
+class RandomChannelPermutation(ImageTransform):
+    """Channel ``i`` of the result is channel ``order[i]``."""
+
+    blank = {"order": np.zeros(0, np.int64)}
+
+    def draw(self, shape: Shape, rng: Rng) -> Drawn:
+        channels = shape[2]
+        colours = channels - (channels in (2, 4))
+        return {"order": np.append(rng.permutation(colours), np.arange(colours, channels))}
+
+    def apply(self, image: Array, drawn: Drawn, position: int) -> Array:
+        return image.take(drawn["order"], axis=2)
+
+
+@dataclass
+class GaussianBlur(ImageTransform):
+    """With a uniform ``sigma``. Without ``kernel_size``, the kernel is as wide as sigma needs."""
+
+    kernel_size: int | Sequence[int] | None = None
+    sigma: float | settings.Range = (0.1, 2.0)
+
+    blank = {"sigma": 0.0}
+
+    def check(self) -> None:
+        self.sigmas = settings.positive_interval("sigma", self.sigma)
+        self.widest: tuple[float, float] = (math.inf, math.inf)
+        if self.kernel_size is not None:
+            self.widest = settings.height_and_width("kernel_size", self.kernel_size)
+            if not all(side % 2 for side in self.widest):
+                raise ConfigError(f"kernel_size must be odd, not {self.kernel_size!r}")
+
+    def draw(self, shape: Shape, rng: Rng) -> Drawn:
+        return {"sigma": rng.uniform(*self.sigmas)}
+
+    def apply(self, image: Array, drawn: Drawn, position: int) -> Array:
+        # Weights further out are below what the dtype resolves, and would only cost time.
+        reach = math.ceil(drawn["sigma"] * (3 if image.dtype == np.uint8 else 5))
+        height, width = (min(side, 2 * reach + 1) for side in self.widest)
+        blurred = opencv().GaussianBlur(for_opencv(image), (width, height), drawn["sigma"])
+        return np.asarray(blurred, image.dtype)
+
+
+@dataclass
+class AdditiveGaussian(Keyed):
+    """Adds normal noise to an array of any shape. ``sigma`` is in the array's own units."""
+
+    sigma: float
+
+    blank = {}
+
+    def check(self) -> None:
+        settings.positive_interval("sigma", settings.number("sigma", self.sigma))
+
+    def transform(self, values: list[Any], rng: Rng) -> tuple[list[Any], Drawn]:
+        arrays = [as_pixels(v) if hasattr(v, "getbands") else np.asarray(v) for v in values]
+        sigma = np.float32(self.sigma)
+        noisy = [x + sigma * rng.standard_normal(x.shape, np.float32) for x in arrays]
+        return [stored_as(new, old.dtype) for new, old in zip(noisy, arrays, strict=True)], {}
+
+
+def _adjusted(colours: Array, name: str, factor: float) -> Any:
+    cv2 = opencv()
+    if name in ("brightness", "contrast"):
+        towards = cv2.mean(to_grey(colours))[0] if name == "contrast" else 0
+        return cv2.addWeighted(colours, factor, colours, 0, (1 - factor) * towards)
+    if colours.shape[2] == 1:
+        return colours
+    if name == "saturation":
+        return cv2.transform(colours, factor * np.eye(3) + (1 - factor) * _LUMA)
+    # In floats, since 8-bit HSV alone moves values by up to 4.
+    hsv = colours.astype(np.float32)
+    cv2.cvtColor(hsv, cv2.COLOR_RGB2HSV, dst=hsv)
+    hsv[..., 0] += np.float32(factor % 1 * 360)
+    cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB, dst=hsv)
+    return cv2.convertScaleAbs(hsv) if colours.dtype == np.uint8 else stored_as(hsv, colours.dtype)
+
+
+def _require_brightness(name: str, colours: Array) -> None:
+    # Bicubic interpolation overshoots a little; normalised values lie much further out.
+    if colours.dtype.kind == "f" and not -0.3 <= colours.min() <= colours.max() <= 1.3:
+        raise ConfigError(
+            f"{name} needs floats from 0 to 1, but these run from {colours.min():.3g} to "
+            f"{colours.max():.3g}; move it before the normalisation"
+        )

@@ -1,0 +1,290 @@
+"""Transforms that move pixels: resizing, cropping, flipping and rotating."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from returnn_bridge.core.checks import one_of, whole_number
+from returnn_bridge.core.errors import ConfigError, DataError
+from returnn_bridge.core.types import Array
+from returnn_bridge.transforms.images import settings
+from returnn_bridge.transforms.images.base import Drawn, ImageTransform, Rng, Shape
+from returnn_bridge.transforms.images.pixels import opencv
+
+_INTERPOLATIONS = {"nearest": "INTER_NEAREST", "bilinear": "INTER_LINEAR", "bicubic": "INTER_CUBIC"}
+_PADDINGS = ("constant", "edge", "reflect", "symmetric")
+_SIDES = ("pad_left", "pad_top", "pad_right", "pad_bottom")
+_WINDOW = {"top": 0, "left": 0, "height": 0, "width": 0}
+_OPENCV_DTYPES = ("uint8", "uint16", "int16", "float32", "float64")
+_CROP_TRIES = 10
+# Interpolation alone shrinks this much without visible aliasing.
+_SAFE_SHRINKING = 1.25
+
+Size = int | Sequence[int]
+Fill = float | Sequence[float]
+
+
+@dataclass(kw_only=True)
+class _Resampling(ImageTransform):
+    #: One name, or one for each key of ``source``: label maps need ``"nearest"``.
+    interpolation: str | Sequence[str] = "bilinear"
+
+    def check(self) -> None:
+        given = self.interpolation
+        names = list(given) if isinstance(given, list | tuple) else [given] * len(self.sources)
+        if len(names) != len(self.sources):
+            raise ConfigError(f"interpolation={given!r} needs one entry for each of {self.sources}")
+        self.methods = [one_of("interpolation", name, _INTERPOLATIONS) for name in names]
+
+
+@dataclass
+class Resize(_Resampling):
+    """To ``(height, width)``, or the shorter side to one number, the longer up to ``max_size``."""
+
+    size: Size
+    max_size: int | None = field(default=None, kw_only=True)
+    antialias: bool = field(default=True, kw_only=True)
+
+    def check(self) -> None:
+        super().check()
+        self.sides = settings.height_and_width("size", self.size)
+        if self.max_size is not None:
+            if isinstance(self.size, list | tuple):
+                raise ConfigError(f"max_size has no effect on size={self.size}; give one number")
+            whole_number("max_size", self.max_size, self.sides[0])
+
+    def apply(self, image: Array, drawn: Drawn, position: int) -> Array:
+        sides = self.sides
+        if not isinstance(self.size, list | tuple):
+            shorter, longer = sorted(image.shape[:2])
+            short, long = sides[0], sides[0] * longer // shorter
+            if self.max_size is not None and long > self.max_size:
+                short, long = max(int(self.max_size) * short // long, 1), int(self.max_size)
+            sides = (short, long) if image.shape[0] == shorter else (long, short)
+        return resized(image, *sides, self.methods[position], self.antialias)
+
+
+@dataclass
+class CenterCrop(ImageTransform):
+    """The central window. A smaller image is padded with zeros."""
+
+    size: Size
+
+    def check(self) -> None:
+        self.sides = settings.height_and_width("size", self.size)
+
+    def apply(self, image: Array, drawn: Drawn, position: int) -> Array:
+        (height, width), (rows, columns) = self.sides, image.shape[:2]
+        lacking = max(height - rows, 0), max(width - columns, 0)
+        if any(lacking):
+            image = np.pad(image, [*((n // 2, n - n // 2) for n in lacking), (0, 0)])
+        top, left = round((image.shape[0] - height) / 2), round((image.shape[1] - width) / 2)
+        return image[top : top + height, left : left + width]
+
+
+@dataclass
+class RandomCrop(ImageTransform):
+    """Pads, then takes a uniformly placed window.
+
+    ``padding`` is one number, ``(left and right, top and bottom)`` or ``(left, top, right,
+    bottom)``. The recorded window lies in the padded image.
+    """
+
+    size: Size
+    padding: Size = 0
+    pad_if_needed: bool = False
+    fill: Fill = 0
+    padding_mode: str = "constant"
+
+    blank = {**_WINDOW, **dict.fromkeys(_SIDES, 0)}
+
+    def check(self) -> None:
+        self.sides = settings.height_and_width("size", self.size)
+        given = list(self.padding) if isinstance(self.padding, list | tuple) else [self.padding]
+        if len(given) not in (1, 2, 4):
+            raise ConfigError(f"padding must be one, two or four numbers, not {self.padding!r}")
+        self.margins = [whole_number("padding", side, 0) for side in given] * (4 // len(given))
+        one_of("padding_mode", self.padding_mode, _PADDINGS)
+        if self.padding_mode != "constant" and np.any(self.fill):
+            raise ConfigError(f"fill has no effect with padding_mode={self.padding_mode!r}")
+
+    def draw(self, shape: Shape, rng: Rng) -> Drawn:
+        (height, width), (left, top, right, bottom) = self.sides, self.margins
+        spare_rows, spare_columns = (
+            shape[0] + top + bottom - height,
+            shape[1] + left + right - width,
+        )
+        if min(spare_rows, spare_columns) < 0 and not self.pad_if_needed:
+            raise DataError(
+                f"the image measures {shape[0]} x {shape[1]}, too little for a crop of "
+                f"{height} x {width}; resize it first, or pass pad_if_needed=True"
+            )
+        # What is lacking goes on both sides, so that the image may lie anywhere in the window.
+        rows, columns = max(-spare_rows, 0), max(-spare_columns, 0)
+        margins = left + columns, top + rows, right + columns, bottom + rows
+        window = _placed(height, width, abs(spare_rows), abs(spare_columns), rng)
+        return {**window, **dict(zip(_SIDES, margins, strict=True))}
+
+    def apply(self, image: Array, drawn: Drawn, position: int) -> Array:
+        left, top, right, bottom = (drawn[side] for side in _SIDES)
+        if not (left or top or right or bottom):
+            return _window(image, drawn)
+        if self.padding_mode != "constant":
+            mode: Any = self.padding_mode
+            return _window(np.pad(image, [(top, bottom), (left, right), (0, 0)], mode), drawn)
+        rows, columns, channels = image.shape
+        shape = rows + top + bottom, columns + left + right, channels
+        padded = np.full(shape, fill_values(self.fill, image), image.dtype)
+        padded[top : top + rows, left : left + columns] = image
+        return _window(padded, drawn)
+
+
+@dataclass
+class RandomResizedCrop(_Resampling):
+    """A window of uniform share of the area and log-uniform width to height, resized."""
+
+    size: Size
+    scale: settings.Range = (0.08, 1.0)
+    ratio: settings.Range = (3 / 4, 4 / 3)
+    antialias: bool = field(default=True, kw_only=True)
+
+    blank = _WINDOW
+
+    def check(self) -> None:
+        super().check()
+        self.sides = settings.height_and_width("size", self.size)
+        self.scale = settings.positive_interval("scale", self.scale, 1)
+        self.ratio = settings.positive_interval("ratio", self.ratio)
+
+    def draw(self, shape: Shape, rng: Rng) -> Drawn:
+        rows, columns, _ = shape
+        for _ in range(_CROP_TRIES):
+            area = rows * columns * rng.uniform(*self.scale)
+            ratio = math.exp(rng.uniform(math.log(self.ratio[0]), math.log(self.ratio[1])))
+            height, width = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+            if 0 < height <= rows and 0 < width <= columns:
+                return _placed(height, width, rows - height, columns - width, rng)
+        height = max(min(rows, round(columns / self.ratio[0])), 1)
+        width = max(min(columns, round(rows * self.ratio[1])), 1)
+        top, left = (rows - height) // 2, (columns - width) // 2
+        return {"top": top, "left": left, "height": height, "width": width}
+
+    def apply(self, image: Array, drawn: Drawn, position: int) -> Array:
+        return resized(_window(image, drawn), *self.sides, self.methods[position], self.antialias)
+
+
+@dataclass
+class RandomHorizontalFlip(ImageTransform):
+    p: float = 0.5
+
+    blank = {}
+
+    def apply(self, image: Array, drawn: Drawn, position: int) -> Array:
+        # A reversed view would leave NumPy a slow copy of three bytes at a time.
+        return _moved(lambda pixels: opencv().flip(pixels, 1), image, "nearest")
+
+
+@dataclass
+class RandomRotation(_Resampling):
+    """Counter-clockwise by a uniform angle in ``degrees``: ``(low, high)``, or ``d`` for ±d.
+
+    ``center`` is ``(x, y)`` from the upper left corner. ``expand`` keeps the whole image.
+    """
+
+    degrees: float | settings.Range
+    interpolation: str | Sequence[str] = field(default="nearest", kw_only=True)
+    expand: bool = field(default=False, kw_only=True)
+    center: tuple[float, float] | None = field(default=None, kw_only=True)
+    fill: Fill = field(default=0, kw_only=True)
+
+    blank = {"angle": 0.0}
+
+    def check(self) -> None:
+        super().check()
+        degrees = self.degrees
+        either_way = (-degrees, degrees) if isinstance(degrees, numbers.Real) else degrees
+        self.angles = settings.interval("degrees", either_way)
+        if self.center is not None and self.expand:
+            raise ConfigError("center has no effect with expand=True, which keeps the whole image")
+        if self.center is not None and np.shape(self.center) != (2,):
+            raise ConfigError(f"center must be (x, y), not {self.center!r}")
+
+    def draw(self, shape: Shape, rng: Rng) -> Drawn:
+        return {"angle": rng.uniform(*self.angles)}
+
+    def apply(self, image: Array, drawn: Drawn, position: int) -> Array:
+        cv2, method = opencv(), self.methods[position]
+        size = np.array(image.shape[1::-1])
+        center = size / 2 if self.center is None else np.array(self.center, float)
+        # OpenCV counts from the middle of the first pixel, not from its corner.
+        matrix = cv2.getRotationMatrix2D((center - 0.5).tolist(), drawn["angle"], 1)
+        if self.expand:
+            grown = np.ceil((np.abs(matrix[:, :2]) @ size).round(6)).astype(int)
+            matrix[:, 2] += (grown - size) / 2
+            size = grown
+        options = {
+            "flags": getattr(cv2, _INTERPOLATIONS[method]),
+            "borderValue": fill_values(self.fill, image).tolist()[:4],
+        }
+        return _moved(lambda x: cv2.warpAffine(x, matrix, size.tolist(), **options), image, method)
+
+
+def resized(image: Array, height: int, width: int, method: str, antialias: bool) -> Array:
+    cv2 = opencv()
+    flag = getattr(cv2, "INTER_NEAREST_EXACT" if method == "nearest" else _INTERPOLATIONS[method])
+    shrinking = max(image.shape[0] / height, image.shape[1] / width)
+    finer = math.ceil(shrinking / _SAFE_SHRINKING) if antialias and method != "nearest" else 1
+
+    def resize(pixels: Array) -> Any:
+        # Averaging is several times faster over whole pixels, so interpolate to a multiple first.
+        if finer < 4 or pixels.shape[0] < height or pixels.shape[1] < width:
+            rows, columns = (
+                side * min(finer, 2 * math.ceil(old / side))
+                for side, old in zip((height, width), pixels.shape, strict=False)
+            )
+            pixels = cv2.resize(pixels, (columns, rows), interpolation=flag)
+        if finer == 1:
+            return pixels
+        return cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA)
+
+    return _moved(resize, image, method)
+
+
+def fill_values(fill: Fill, image: Array) -> Array:
+    """One value a channel, in the image's dtype."""
+    given = np.asarray(fill)
+    if given.dtype.kind in "biuf" and given.shape in ((), image.shape[2:]):
+        values = np.broadcast_to(given, image.shape[2:]).astype(image.dtype)
+        if image.dtype.kind == "f" or np.all(values == given):
+            return values
+    raise ConfigError(
+        f"fill={fill!r} must be one {image.dtype} value, or one for each of "
+        f"the {image.shape[2]} channels"
+    )
+
+
+def _moved(move: Callable[[Array], Any], image: Array, method: str) -> Array:
+    if image.dtype.name in _OPENCV_DTYPES:
+        return np.asarray(move(image))
+    if image.dtype.kind != "f" and method != "nearest":
+        raise ConfigError(
+            f"{image.dtype} values look like labels, which {method} interpolation would blend; "
+            "use interpolation='nearest' for this key"
+        )
+    return np.asarray(move(image.astype(np.float64)), image.dtype)
+
+
+def _placed(height: int, width: int, spare_rows: int, spare_columns: int, rng: Rng) -> Drawn:
+    top, left = int(rng.integers(spare_rows + 1)), int(rng.integers(spare_columns + 1))
+    return {"top": top, "left": left, "height": height, "width": width}
+
+
+def _window(image: Array, drawn: Drawn) -> Array:
+    top, left = drawn["top"], drawn["left"]
+    return image[top : top + drawn["height"], left : left + drawn["width"]]

@@ -1,0 +1,128 @@
+"""Images as arrays, and the libraries that work on them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from returnn_bridge.core.checks import import_extra
+from returnn_bridge.core.columns import as_value
+from returnn_bridge.core.errors import ConfigError, DataError
+from returnn_bridge.core.types import Array
+
+_MOST_CHANNELS = 4
+
+
+@functools.cache
+def opencv() -> Any:
+    cv2 = import_extra("cv2", "vision")
+    # The loader's workers and threads fill the cores, and OpenCV's pool does not survive a fork.
+    cv2.setNumThreads(0)
+    return cv2
+
+
+def pillow() -> Any:
+    return import_extra("PIL.Image", "vision")
+
+
+def as_pixels(value: Any) -> Array:
+    """An array, a tensor or a Pillow image as an array of two to four axes."""
+    if hasattr(value, "getbands"):
+        return pillow_pixels(value)
+    pixels = as_value(value)
+    if not isinstance(pixels, np.ndarray) or pixels.dtype.kind not in "biuf":
+        raise ConfigError(f"an image must be an array, a tensor or a Pillow image: {value!r:.60}")
+    if not 2 <= pixels.ndim <= 4 or not pixels.size:
+        raise DataError(f"an array of shape {pixels.shape} is neither an image nor a clip")
+    return pixels
+
+
+def pillow_pixels(image: Any) -> Array:
+    """Grey or RGB values, with alpha if there is any; never palette indices or inks."""
+    if image.mode in ("I", "F") or image.mode.startswith("I;16"):
+        pixels = np.array(image)
+        return pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
+    mode = ("L" if image.mode in ("1", "L", "LA") else "RGB") + "A" * image.has_transparency_data
+    return np.array(image if image.mode == mode else image.convert(mode))
+
+
+def is_channel_first(pixels: Array) -> bool:
+    return pixels.ndim > 2 and pixels.shape[-3] <= _MOST_CHANNELS < pixels.shape[-1]
+
+
+def channel_last(pixels: Array) -> Array:
+    """A view ``[..., height, width, channels]``."""
+    if pixels.ndim == 2:
+        return pixels[..., None]
+    return np.moveaxis(pixels, -3, -1) if is_channel_first(pixels) else pixels
+
+
+def shape_of(pixels: Array) -> tuple[int, int, int]:
+    """Height, width and channels, in any layout."""
+    height, width, channels = channel_last(pixels).shape[-3:]
+    return height, width, channels
+
+
+def on_frames(function: Callable[[Array], Array], pixels: Array) -> Array:
+    """Run a function of ``[height, width, channels]`` on an image or clip, keeping its layout."""
+    if pixels.ndim == 4:
+        return np.stack([on_frames(function, frame) for frame in pixels])
+    result = np.atleast_3d(function(channel_last(pixels)))  # OpenCV drops a single channel's axis
+    if pixels.ndim == 2 and result.shape[2] == 1:
+        return result[..., 0]
+    return np.moveaxis(result, -1, 0) if is_channel_first(pixels) else result
+
+
+def full_scale(dtype: np.dtype[Any]) -> int:
+    """The value of white."""
+    if dtype.kind in "fb":
+        return 1
+    if dtype not in (np.uint8, np.uint16):
+        raise ConfigError(
+            f"pixels of dtype {dtype} have no known value of white; "
+            "convert them to uint8, uint16, or floats from 0 to 1"
+        )
+    return int(np.iinfo(dtype).max)
+
+
+def rescaled(pixels: Array, dtype: Any) -> Array:
+    """The same brightness in another dtype."""
+    dtype = np.dtype(dtype)
+    if pixels.dtype == dtype:
+        return pixels
+    values = np.multiply(pixels, full_scale(dtype), dtype=np.result_type(dtype, np.float32))
+    values /= full_scale(pixels.dtype)
+    return stored_as(values, dtype)
+
+
+def stored_as(values: Array, dtype: np.dtype[Any]) -> Array:
+    """Floats in ``dtype``, rounded and clipped if that holds integers."""
+    if dtype.kind != "f":
+        values = np.rint(values).clip(0, full_scale(dtype))
+    return values.astype(dtype, copy=False)
+
+
+def for_opencv(pixels: Array) -> Array:
+    """Brightness values in a dtype that all of OpenCV's colour functions take."""
+    full_scale(pixels.dtype)
+    return pixels if pixels.dtype.kind == "u" else pixels.astype(np.float32, copy=False)
+
+
+def to_grey(pixels: Array) -> Array:
+    """``[height, width, 1]`` from one or three channels."""
+    if pixels.shape[2] == 1:
+        return pixels
+    cv2 = opencv()
+    grey: Array = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
+    return grey[..., None]
+
+
+def split_alpha(pixels: Array) -> tuple[Array, Array]:
+    """The one or three colour channels, and the alpha channel or no channel."""
+    if pixels.shape[2] > _MOST_CHANNELS:
+        raise DataError(f"an image of shape {pixels.shape} is neither grey nor RGB")
+    colours = 3 if pixels.shape[2] >= 3 else 1
+    return pixels[..., :colours], pixels[..., colours:]

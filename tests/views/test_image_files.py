@@ -1,0 +1,144 @@
+import io
+import pickle
+import shutil
+import struct
+import zlib
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+import returnn_bridge as rb
+
+RNG = np.random.default_rng(0)
+COLOURS = RNG.integers(256, size=(12, 20, 3), dtype=np.uint8)
+DEEP = RNG.integers(65536, size=(12, 20, 3), dtype=np.uint16)
+
+
+def read(path, **options):
+    return rb.open_source(path, **options)[0]["image"]
+
+
+def test_real_images_read_as_in_pillow(real_data, photos):
+    samples = list(rb.pipe(real_data / "images"))
+    assert [sample["seq_tag"] for sample in samples] == list(photos)
+    for sample in samples:
+        assert set(sample) == {"image", "seq_tag"}
+        assert np.abs(sample["image"].astype(int) - photos[sample["seq_tag"]]).max() <= 1
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L"])
+@pytest.mark.parametrize(
+    "stored, suffix",
+    [
+        *((stored, "png") for stored in ("1", "L", "LA", "P", "RGB", "RGBA")),
+        *((stored, "jpg") for stored in ("L", "CMYK")),
+        *(("RGB", suffix) for suffix in ("bmp", "webp", "tif", "ppm")),
+        ("P", "gif"),
+    ],
+)
+def test_each_stored_mode_reads_in_each_mode(tmp_path, stored, suffix, mode):
+    path = tmp_path / f"a.{suffix}"
+    image = Image.fromarray(np.dstack([COLOURS, COLOURS[::-1, :, 0]]))
+    (image if "A" in stored else image.convert("RGB")).convert(stored).save(path)
+    expected = np.array(Image.open(path).convert(mode))
+    found = read(path, mode=mode)
+    assert (found.dtype, found.shape) == (np.uint8, expected.shape)
+    assert np.abs(found.astype(int) - expected).max() <= 1
+
+
+def test_transparent_palette_entry_becomes_alpha(tmp_path):
+    image = Image.fromarray(COLOURS).quantize(4)
+    image.save(tmp_path / "a.png", transparency=2)
+    alpha = read(tmp_path / "a.png", mode="RGBA")[..., 3]
+    np.testing.assert_array_equal(alpha, np.where(np.array(image) == 2, 0, 255))
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "grey.png", "grey.tif", "grey.pgm"])
+def test_sixteen_bits_are_scaled_or_kept(tmp_path, name):
+    mode, pixels = ("L", DEEP[..., 0]) if "grey" in name else ("RGB", DEEP)
+    cv2.imwrite(str(tmp_path / name), pixels if mode == "L" else pixels[..., ::-1])
+    path = tmp_path / name
+    np.testing.assert_array_equal(read(path, mode=mode, dtype="uint16"), pixels)
+    np.testing.assert_array_equal(read(path, mode=mode), np.rint(pixels / 257))
+    np.testing.assert_allclose(read(path, mode=mode, dtype="float32"), pixels / 65535, atol=1e-6)
+
+
+def test_floats_beyond_white_are_not_clipped_unnoticed(tmp_path):
+    depth = DEEP[..., 0].astype(np.float32)
+    Image.fromarray(depth).save(tmp_path / "a.tif")
+    np.testing.assert_array_equal(read(tmp_path / "a.tif", mode="L", dtype="float32"), depth)
+    with pytest.raises(rb.DataError, match=r"a\.tif.*floats outside 0 to 1"):
+        read(tmp_path / "a.tif")
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_orientation_is_applied_once(tmp_path, suffix, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    path = tmp_path / f"a.{suffix}"
+    Image.fromarray(COLOURS).save(path, exif=exif)
+    expected = np.array(ImageOps.exif_transpose(Image.open(io.BytesIO(path.read_bytes()))))
+    assert expected.shape[:2] == ((20, 12) if orientation > 4 else (12, 20))
+    assert np.abs(read(path).astype(int) - expected).max() <= 1
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "bmp", "webp", "gif", "ppm"])
+@pytest.mark.parametrize("kept", [0, 0.01, 0.6])
+def test_damaged_image_names_its_file_and_can_be_skipped(tmp_path, suffix, kept):
+    for name in "abc":
+        Image.fromarray(np.tile(COLOURS, (4, 4, 1))).save(tmp_path / f"{name}.{suffix}")
+    damaged = tmp_path / f"b.{suffix}"
+    damaged.write_bytes(damaged.read_bytes()[: int(damaged.stat().st_size * kept)])
+    with pytest.raises(rb.DataError, match=rf"b\.{suffix}: sequence 'b'"):
+        list(rb.pipe(tmp_path))
+    left = rb.pipe(tmp_path, on_error="skip").views(2)
+    assert [sample["seq_tag"] for sample in left] == ["a", "a", "c", "c"]
+
+
+def test_absurd_size_is_refused_from_the_header(tmp_path):
+    Image.fromarray(COLOURS).save(tmp_path / "a.png")
+    with pytest.raises(rb.DataError, match="20 x 12 pixels, more than max_pixels=200"):
+        read(tmp_path / "a.png", max_pixels=200)
+    content = (tmp_path / "a.png").read_bytes()
+    header = b"IHDR" + struct.pack(">II", 10**6, 10**6) + content[24:29]
+    checksum = struct.pack(">I", zlib.crc32(header))
+    (tmp_path / "a.png").write_bytes(content[:12] + header + checksum + content[33:])
+    with pytest.raises(rb.DataError, match=r"a\.png.*too large"):
+        read(tmp_path / "a.png")
+
+
+def test_class_folders_give_labels(class_folders):
+    source = pickle.loads(pickle.dumps(rb.open_source(class_folders)))
+    assert source.fields["label"].labels == ("ant", "bee", "cat")
+    assert [sample["label"] for sample in source] == [0] * 6 + [1] * 4 + [2]
+    assert source[6]["seq_tag"] == "bee/0"
+    assert "label" not in rb.open_source(class_folders, classes=False)[0]
+    one_class = rb.open_source(class_folders / "bee", classes=["cat", "ant", "bee"])
+    assert (one_class[0]["label"], one_class[0]["seq_tag"]) == (2, "bee/0")
+    with pytest.raises(rb.DataError, match=r"cat/0\.png: lies in none of the class folders"):
+        rb.open_source(class_folders, classes=["ant", "bee"])
+
+
+def test_file_beside_the_class_folders_is_refused(class_folders, tmp_path):
+    copy = shutil.copytree(class_folders, tmp_path / "copy")
+    shutil.copy(copy / "cat/0.png", copy / "stray.png")
+    with pytest.raises(rb.DataError, match=r"stray\.png.*classes=False"):
+        rb.pipe(copy)
+
+
+def test_fingerprint_follows_content_and_options_but_not_the_folder(class_folders, tmp_path):
+    copy = shutil.copytree(class_folders, tmp_path / "copy")
+    original = rb.open_source(class_folders).fingerprint()
+    assert rb.open_source(copy).fingerprint() == original
+    assert rb.open_source(copy, mode="L").fingerprint() != original
+    Image.fromarray(COLOURS).save(copy / "bee/1.png")
+    assert rb.open_source(copy).fingerprint() != original
+
+
+def test_dropped_image_is_not_decoded(class_folders, tmp_path):
+    copy = shutil.copytree(class_folders, tmp_path / "copy")
+    (copy / "cat/0.png").write_bytes(b"junk")
+    assert len(list(rb.pipe(copy).balance_classes().drop("image"))) == 11

@@ -1,0 +1,116 @@
+"""Workload N: two augmented 224-pixel views of each JPEG."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import Run, drain, workload
+
+IMAGES = 640
+BATCH = 32
+SIDE = 224
+JITTER = {"brightness": 0.4, "contrast": 0.4, "saturation": 0.2, "hue": 0.1}
+
+
+@workload("N", "Two 224-pixel views of a JPEG: crop, flip, jitter, blur")
+def two_views(run: Run) -> None:
+    folder = run.made("jpegs", lambda path: _write_jpegs(path, run.scaled(IMAGES)))
+    # Imports are no part of a pass.
+    next(_our_batches(folder))
+    next(_pillow_batches(folder))
+    ours = run.time("returnn_bridge", lambda: drain(_our_batches(folder)))
+    pillow = run.time("Pillow", lambda: drain(_pillow_batches(folder)), peer=True)
+    limit = run.time("limit: bare JPEG decode", lambda: _decode_all(folder))
+    run.report("against Pillow", pillow / ours, at_least=1.5)
+    run.report("the limit against Pillow", pillow / limit)
+
+
+def _our_batches(folder: Path) -> Iterator[Any]:
+    import returnn_bridge as rb
+    from returnn_bridge.transforms import images
+
+    view = images.Compose(
+        images.RandomResizedCrop(SIDE),
+        images.RandomHorizontalFlip(),
+        images.ColorJitter(**JITTER),
+        images.GaussianBlur(),
+        images.ToImage(),
+    )
+    pipe = rb.pipe(folder).shuffle().views(2).random_map(view).batch(2 * BATCH).collate()
+    return iter(rb.Loader(pipe))
+
+
+def _pillow_batches(folder: Path) -> Iterator[Any]:
+    """What torchvision does with Pillow images, also with one decode for both views."""
+    import numpy as np
+    import torch
+    from PIL import Image
+
+    rng = random.Random(0)
+    files = sorted(folder.rglob("*.jpg"))
+    rng.shuffle(files)
+    for begin in range(0, len(files), BATCH):
+        views = []
+        for file in files[begin : begin + BATCH]:
+            with Image.open(file) as image:
+                for _ in range(2):
+                    pixels = torch.from_numpy(np.array(_pillow_view(image, rng)))
+                    views.append(pixels.permute(2, 0, 1).contiguous().float().div_(255))
+        yield torch.stack(views)
+
+
+def _pillow_view(image: Any, rng: random.Random) -> Any:
+    from PIL import Image, ImageEnhance, ImageFilter
+
+    while True:
+        area = image.width * image.height * rng.uniform(0.08, 1)
+        ratio = (4 / 3) ** rng.uniform(-1, 1)
+        width, height = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        if width <= image.width and height <= image.height:
+            break
+    left, top = rng.randint(0, image.width - width), rng.randint(0, image.height - height)
+    view = image.resize((SIDE, SIDE), Image.BILINEAR, (left, top, left + width, top + height))
+    if rng.random() < 0.5:
+        view = view.transpose(Image.FLIP_LEFT_RIGHT)
+    enhancers = {
+        "brightness": ImageEnhance.Brightness,
+        "contrast": ImageEnhance.Contrast,
+        "saturation": ImageEnhance.Color,
+    }
+    for name in rng.sample(list(JITTER), len(JITTER)):
+        change = rng.uniform(-JITTER[name], JITTER[name])
+        if name in enhancers:
+            view = enhancers[name](view).enhance(1 + change)
+        else:
+            hue, *others = view.convert("HSV").split()
+            turned = hue.point([(value + int(change * 255)) % 256 for value in range(256)])
+            view = Image.merge("HSV", [turned, *others]).convert("RGB")
+    return view.filter(ImageFilter.GaussianBlur(rng.uniform(0.1, 2)))
+
+
+def _decode_all(folder: Path) -> None:
+    import cv2
+
+    for file in folder.rglob("*.jpg"):
+        cv2.imread(str(file))
+
+
+def _write_jpegs(folder: Path, count: int) -> None:
+    """Fractal noise in ImageNet's usual size, which JPEG packs about as it packs photographs."""
+    import numpy as np
+    from PIL import Image
+
+    rng = np.random.default_rng(0)
+    for number in range(count):
+        size = (500, 375) if number % 4 else (375, 500)
+        pixels = np.full((*size[::-1], 3), 128.0)
+        for cells in (3, 10, 30, 100, 300):
+            layer = Image.fromarray(rng.integers(256, size=(cells, cells, 3), dtype=np.uint8))
+            pixels += (np.asarray(layer.resize(size, Image.BICUBIC)) - 128.0) * cells**-0.3
+        path = folder / f"class-{number % 10}" / f"{number}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(path, quality=90)
