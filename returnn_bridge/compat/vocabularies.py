@@ -35,7 +35,8 @@ class _ReturnnMethods(base.Vocabulary):
 
     @classmethod
     def create_vocab_from_labels(cls, labels: Sequence[str], **options: Any) -> Vocabulary:
-        return Vocabulary(labels=labels, **{"unknown_label": None, **options})
+        options.setdefault("unknown_label", None)
+        return Vocabulary(labels=labels, **options)
 
     @property
     def num_labels(self) -> int:

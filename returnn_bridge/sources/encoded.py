@@ -41,7 +41,8 @@ def encoded(
         return source
     fields = source.fields
     text_keys = [key for key, field in fields.items() if field.dtype == "str"]
-    if isinstance(vocab, Mapping) and not is_returnn_dict(vocab):
+    if isinstance(vocab, Mapping) and not is_returnn_dict(vocab, text_keys):
+        known_keys("vocab", vocab, fields)
         chosen = {key: load_vocabulary(spec) for key, spec in vocab.items() if spec is not None}
     else:
         chosen = dict.fromkeys(text_keys if keys is None else keys, load_vocabulary(vocab))
@@ -106,7 +107,8 @@ class EncodedSource(WrapperSource):
         return None if key in self.vocabularies else self.inner.lengths(key)
 
     def sort_lengths(self) -> IntArray | None:
-        own = self.inner.sort_lengths()
+        has_own_rule = type(self.inner).sort_lengths is not Source.sort_lengths
+        own = self.inner.sort_lengths() if has_own_rule else None
         return Source.sort_lengths(self) if own is None else own
 
     def for_epoch(self, epoch: int, seed: int) -> Source:

@@ -121,6 +121,8 @@ def test_parallel_files_stay_aligned(write):
     assert source.counts == {"blank_lines": 3}
     with pytest.raises(rb.ConfigError, match="did you mean 'target'"):
         rb.pipe(files, vocab={"traget": "bytes"})
+    with pytest.raises(rb.ConfigError, match="did you mean 'Utf8ByteTargets'"):
+        rb.pipe(files, vocab={"class": "Utf8Bytes"})
 
 
 def test_parallel_files_must_match_one_by_one(write):
@@ -138,6 +140,11 @@ def test_an_unknown_word_names_file_and_line(write):
         list(rb.pipe(files, vocab=write("words", "a\nb\n")).batch(max_padded=9))
 
 
+def test_lines_that_cannot_be_encoded_can_be_skipped(write):
+    pipe = rb.pipe(write("t", "a\noops\nb a\n"), vocab=write("words", "a\nb\n"), on_error="skip")
+    assert [values(batch) for batch in rb.Loader(pipe.batch(max_padded=9))] == [[[0], [1, 0]]]
+
+
 class CountingBytes(Bytes):
     texts = 0
 
@@ -152,10 +159,10 @@ def test_a_corpus_is_encoded_once_until_it_changes(write):
         loader = rb.Loader(rb.pipe(path, vocab=CountingBytes()).shuffle().batch(max_padded=200))
         for _ in range(2):
             assert len(loader) > 1
-            texts = [bytes(ids.tolist()).decode() for b in loader for ids in values_of(b)]
+            texts = [bytes(ids.tolist()).decode() for b in loader for ids in ids_of(b)]
         return sorted(texts), CountingBytes.texts - before
 
-    def values_of(batch):
+    def ids_of(batch):
         return [sample["data"] for sample in batch]
 
     lines = sentences(60)

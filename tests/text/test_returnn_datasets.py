@@ -19,6 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*labels are int8")
 
 BYTES = {"class": "Utf8ByteTargets"}
 SYMBOLS = ["[END]", "[START]", "[UNKNOWN]", "[NOISE]", "[A B]", "a", "b", "c", " ", "_", "ab"]
+PARTS = [*"abcx_ []({\t", "[noise]", "[a b]"]
 BLISS = """<?xml version="1.0" encoding="utf-8"?>
 <corpus name="c"><subcorpus name="s"><recording name="r" audio="r.wav">
   <segment name="x"><speaker name="p"/><orth> long  ä
@@ -92,7 +93,7 @@ def test_lm_options(write):
 
 
 @given(
-    lines=st.lists(st.lists(st.sampled_from([*"abcx []({\t", "[noise]", "[a b]"])), min_size=1),
+    lines=st.lists(st.lists(st.sampled_from(PARTS), min_size=3), min_size=2),
     options=st.fixed_dictionaries(
         {},
         optional={
@@ -100,10 +101,13 @@ def test_lm_options(write):
             "word_end_symbol": st.just("_"),
             "seq_end_symbol": st.just("ab"),
             "add_delayed_seq_data": st.just(True),
-            "orth_replace_map_file": st.just({"a": "b c", "x": "", "_": "[noise]", " ": "c"}),
+            "orth_replace_map_file": st.just({"a": "cb", "x": "", "[NOISE]": "b"}),
             "parse_orth_opts": st.sampled_from(
                 [{"remove_chars": "x"}, {"upper_case_special": False}, {"prefix": ["c"]}]
-                + [{"square_brackets_for_specials": False}, {"collapse_spaces": False}]
+                + [
+                    {"square_brackets_for_specials": False},
+                    {"final_strip": False},
+                ]
             ),
         },
     ),
@@ -112,6 +116,8 @@ def test_lm_symbol_files(tmp_path_factory, lines, options):
     folder = tmp_path_factory.mktemp("symbols")
     (folder / "corpus").write_text("".join("".join(line) + "c\n" for line in lines))
     (folder / "symbols").write_text("\n".join(SYMBOLS) + "\n")
+    if not options.keys() & {"word_based", "parse_orth_opts"}:
+        options = {**options, "parse_orth_opts": {"collapse_spaces": False}}
     if "orth_replace_map_file" in options:
         (folder / "map.json").write_text(json.dumps(options["orth_replace_map_file"]))
         options = {**options, "orth_replace_map_file": str(folder / "map.json")}

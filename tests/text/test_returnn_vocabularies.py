@@ -110,7 +110,10 @@ def test_hugging_face(tokenizer_file, tmp_path):
     kind = {"class": "HuggingFaceTokenizer"}
     assert_same({**kind, "tokenizer": live, "text_preprocessing": str.upper}, decodes=False)
     folder = {**kind, "huggingface_repo_dir": str(tmp_path), "map_bos_to_eos": True}
-    assert_same({**folder, "add_special_tokens": ["<sep>"]})
+    assert_same(folder)
+    extended = compat.Vocabulary.create_vocab(**folder, add_special_tokens=["<sep>"])
+    assert extended.get_seq("<sep>") == [0, len(live), 1]
+    assert extended.num_labels == len(live) + 1  # RETURNN's count leaves the new id out
     for spec in (live, tmp_path):
         assert rows(rb.load_vocabulary(spec).encode(TEXTS)) == live(TEXTS)["input_ids"]
 

@@ -49,6 +49,11 @@ def test_characters_are_told_from_words_by_the_space(write):
         phonemes.encode(["abba"])
 
 
+def test_blank_lines_after_the_labels_are_no_labels(write):
+    assert rb.load_vocabulary(write("words", "one\ntwo\n   \n\n")).labels == ["one", "two"]
+    assert rb.load_vocabulary(write("characters", "a\n \n\n")).labels == ["a", " "]
+
+
 def test_bytes():
     vocabulary = rb.load_vocabulary("bytes")
     assert rows(vocabulary.encode(["aä"])) == [[97, 195, 164]]
@@ -150,13 +155,14 @@ def test_sampled_subwords_follow_tag_and_epoch(sampling, name, write):
     lines, vocabulary = sentences(30), rb.load_vocabulary(sampling[name])
     pipe = rb.pipe(write("a.txt", "\n".join(lines)), vocab=vocabulary)
 
-    def by_tag(pipe, epoch):
-        loader = rb.Loader(pipe)
+    def by_tag(pipe, epoch, **options):
+        loader = rb.Loader(pipe, **options)
         loader.set_epoch(epoch)
         return {sample["seq_tag"]: sample["data"].tolist() for sample in loader}
 
     first, second = by_tag(pipe, 1), by_tag(pipe, 2)
-    assert by_tag(pipe.order("reverse"), 1) == first
+    assert by_tag(pipe.order("reverse"), 1, num_threads=2) == first
+    assert by_tag(pipe, 2, num_workers=2) == second
     assert first != second
     for ids in (first, second):
         assert [vocabulary.decode(row) for row in ids.values()] == lines

@@ -155,7 +155,8 @@ def _words(text: str) -> Iterator[tuple[str, bool]]:
 
 def _read_merges(path: PathLike) -> tuple[bool, list[tuple[str, str]]]:
     """Whether ``</w>`` is fused to a word's last character, and the pairs in order."""
-    fused, pairs = False, []
+    fused = False
+    pairs: list[tuple[str, str]] = []
     for number, line in enumerate(read_lines(path), 1):
         parts = line.split()
         if not pairs and line.lstrip().startswith("#version:"):

@@ -62,7 +62,8 @@ class HuggingFaceVocabulary(Vocabulary):
             self.bos_id = self.eos_id
         self._preprocess = text_preprocessing and function("text_preprocessing", text_preprocessing)
         self._dropout = probability("bpe_dropout", bpe_dropout)
-        self._backend = self._merges = None
+        self._backend: Any = None
+        self._merges: _Merges | None = None
         backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
         if hasattr(backend, "to_str"):
             self._use_backend(backend)

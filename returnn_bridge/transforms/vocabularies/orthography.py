@@ -47,23 +47,40 @@ class Orthography(Words):
         self._collapse, self._strip = collapse_spaces, final_strip
         self._upper, self._brackets = upper_case_special, square_brackets_for_specials
         self._replacements = {old: self._symbols(new) for old, new in replacements.items()}
+        self._space = " "
         if word_end is not None and not word_based:
+            self._space = word_end
             self._replacements[" "] = [word_end]
 
     def split(self, texts: list[str], seeds: IntArray | None) -> Sequence[Sequence[str]]:
         prefix, postfix = self._ends
         rows = [prefix + self._symbols(self._tidy(text)) + postfix for text in texts]
-        if not self._replacements:
+        if self._collapse and not self._replacements:
             return rows
-        new = self._replacements
-        return [[part for symbol in row for part in new.get(symbol, (symbol,))] for row in rows]
+        return [self._replaced(row) for row in rows]
 
     def join(self, labels: list[str]) -> str:
         return (" " if self._word_based else "").join(labels)
 
     def settings(self) -> Any:
         flags = self._word_based, self._collapse, self._strip, self._upper, self._brackets
-        return "orthography", flags, self._ends, list(self._removed), self._replacements
+        return (
+            "orthography",
+            flags,
+            self._space,
+            self._ends,
+            list(self._removed),
+            self._replacements,
+        )
+
+    def _replaced(self, row: list[str]) -> list[str]:
+        """Spaces that come to stand side by side count once."""
+        symbols: list[str] = []
+        for old in row:
+            for new in self._replacements.get(old, (old,)):
+                if new != self._space or not symbols or symbols[-1] != new:
+                    symbols.append(new)
+        return symbols
 
     def _tidy(self, text: str) -> str:
         text = text.translate(self._removed)

@@ -19,7 +19,11 @@ from returnn_bridge.core.ragged import Ragged
 from returnn_bridge.core.types import IntArray, PathLike
 from returnn_bridge.transforms.literals.text import read_bytes
 from returnn_bridge.transforms.vocabularies.base import Vocabulary, as_texts, ragged_ids, row_draws
-from returnn_bridge.transforms.vocabularies.piece_sampling import BestListSampler, sampler_for
+from returnn_bridge.transforms.vocabularies.piece_sampling import (
+    BestListSampler,
+    PieceSampler,
+    sampler_for,
+)
 
 # Starting a thread costs as much as encoding some dozen lines.
 _TEXTS_PER_THREAD = 512
@@ -67,8 +71,11 @@ class SentencePieceModel(Vocabulary):
         if not isinstance(alpha, numbers.Real) or not 0 <= float(alpha) < 1e6:
             raise ConfigError(f"alpha must be a number from 0, not {alpha!r}")
         self.is_random = bool(enable_sampling)
-        self._sampling = (whole_number("nbest_size", nbest_size, -1), alpha) * self.is_random
-        self._sampler = (
+        self._sampling: tuple[float, ...] = (
+            whole_number("nbest_size", nbest_size, -1),
+            alpha,
+        ) * self.is_random
+        self._sampler: PieceSampler | BestListSampler | None = (
             sampler_for(processor, self._model, nbest_size, alpha) if enable_sampling else None
         )
 

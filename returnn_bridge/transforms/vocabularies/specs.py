@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -78,17 +78,18 @@ def load_vocabulary(spec: Any) -> Vocabulary:
     )
 
 
-def is_returnn_dict(spec: Mapping[str, Any]) -> bool:
-    """Whether a dict describes one vocabulary, rather than one for each key."""
+def is_returnn_dict(spec: Mapping[str, Any], keys: Collection[str] = ()) -> bool:
+    """Whether a dict describes one vocabulary, rather than one for each of some ``keys``."""
     if isinstance(spec.get("labels"), list | tuple):
         return True
-    kind = spec.get("class")
-    is_class = isinstance(kind, type) or (isinstance(kind, str) and kind in RETURNN_CLASSES)
-    return is_class or any(key in spec for key in ("vocab_file", "model_file", "unknown_label"))
+    marks = {"class", "vocab_file", "model_file", "labels"}
+    return not marks.isdisjoint(spec) and not all(key in keys for key in spec)
 
 
 def from_returnn_dict(spec: Mapping[str, Any], classes: Mapping[str, Any]) -> Vocabulary:
     options = dict(spec)
+    if "model_file" in spec and "class" not in spec:
+        raise ConfigError("a vocabulary with model_file= also needs 'class': 'SentencePieces'")
     kind = options.pop("class", "BytePairEncoding" if spec.get("bpe_file") else "Vocabulary")
     name = getattr(kind, "__name__", kind)
     if isinstance(kind, type) and not kind.__module__.startswith("returnn."):
