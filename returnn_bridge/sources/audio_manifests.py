@@ -56,6 +56,7 @@ def open_audio_manifest(
     tag_column: str | None = None,
     columns: Sequence[str] | None = None,
     audio_folder: str | os.PathLike[str] | None = None,
+    segments: bool = True,
     vocab: Any = None,
     delimiter: str | None = None,
     decimal: str | None = None,
@@ -72,10 +73,11 @@ def open_audio_manifest(
     for path in audio_lists([Path(file) for file in files]):
         if path.suffix.lower() == ".scp":
             given = {key: value for key, value in (named | dialect).items() if value is not None}
+            given |= {} if segments else {"segments": segments}
             tags, paths, spans, found = call_with_options(str(path), read_kaldi, path, **given)
             listing, cache_key = _Listing(tags, paths, None, spans, found), None
         else:
-            listing = _read_listing(path, audio_column, text_column, tag_column, dialect)
+            listing = _read_listing(path, audio_column, text_column, tag_column, segments, dialect)
             cache_key = files_key([path], named, dialect)
         name = f"audio manifest {path}"
         source = _other_columns(listing, columns, vocabulary is not None, name)
@@ -87,7 +89,12 @@ def open_audio_manifest(
 
 
 def _read_listing(
-    path: Path, audio: str | None, text: str | None, tag: str | None, dialect: dict[str, Any]
+    path: Path,
+    audio: str | None,
+    text: str | None,
+    tag: str | None,
+    segments: bool,
+    dialect: dict[str, Any],
 ) -> _Listing:
     required = [name for name in (audio, text, tag) if name]
     times = ["duration", *_BEGIN_COLUMNS, *_END_COLUMNS]
@@ -98,7 +105,7 @@ def _read_listing(
     text = text or _first(_TEXT_COLUMNS, records)
     tag = tag or _first(_TAG_COLUMNS, records)
     paths = [cell.replace("\\", "/") for cell in _filled_cells(records, audio, path)]
-    durations, spans = _times(records, path)
+    durations, spans = _times(records, path, segments)
     if tag:
         tags = _filled_cells(records, tag, path)
     elif spans is None:
@@ -146,12 +153,13 @@ def _filled_cells(records: Records, name: str, path: Path) -> list[str]:
     return cells
 
 
-def _times(records: Records, path: Path) -> tuple[Array, Array | None]:
+def _times(records: Records, path: Path, segments: bool) -> tuple[Array, Array | None]:
     """Each row's listed duration, and its span if the manifest cuts recordings."""
-    durations, begins, ends = (
-        _seconds(records, _first(names, records), path)
-        for names in (["duration"], _BEGIN_COLUMNS, _END_COLUMNS)
-    )
+    durations = _seconds(records, _first(["duration"], records), path)
+    if not segments:
+        return durations, None
+    begins = _seconds(records, _first(_BEGIN_COLUMNS, records), path)
+    ends = _seconds(records, _first(_END_COLUMNS, records), path)
     if np.isnan(begins).all() and np.isnan(ends).all():
         return durations, None
     ends = np.where(np.isnan(ends), begins + durations, ends)

@@ -163,11 +163,9 @@ class _ZipClips(Clips):
     def _quick_header(self, row: int) -> Header | None:
         """From the two ends of a Vorbis clip, where they agree with the listed duration."""
         with suppress(DataError):
-            ends = self.members.ends(row, decoding.VORBIS_HEAD_BYTES, decoding.VORBIS_TAIL_BYTES)
-            header = decoding.vorbis_header(*ends)
-            if (
-                header
-                and abs(header.frames / header.rate - self.durations[row]) < _ROUNDING_SECONDS
-            ):
-                return header
+            for tail in decoding.VORBIS_TAIL_BYTES:
+                ends = self.members.ends(row, decoding.VORBIS_HEAD_BYTES, tail)
+                if header := decoding.vorbis_header(*ends):
+                    error = abs(header.frames / header.rate - self.durations[row])
+                    return header if error < _ROUNDING_SECONDS else None
         return None

@@ -99,7 +99,7 @@ def _columns(entries: Any, where: str) -> tuple[dict[str, Array], list[str]]:
     if not isinstance(entries, list | tuple):
         cause = f"the index must be a list of dicts, not a {type(entries).__name__}"
         raise DataError(cause, file=where)
-    rows = [_row(entry, number, where) for number, entry in enumerate(entries)]
+    rows: list[Any] = [_row(entry, number, where) for number, entry in enumerate(entries)]
     arrays = {
         "durations": np.array([row[3] for row in rows], np.float64),
         "members": member_table([]),

@@ -42,8 +42,8 @@ def member_table(infos: Sequence[zipfile.ZipInfo | None]) -> IntArray:
         else (info.header_offset, info.compress_size, info.file_size, info.CRC, info.compress_type)
         for info in infos
     ]
-    # Only a damaged directory has numbers beyond 63 bits, and reading then says so.
-    return np.array([[min(n, 1 << 62) for n in row] for row in rows], np.int64).reshape(-1, 5)
+    # Only a damaged directory has numbers beyond 62 bits, and reading then says so.
+    return np.minimum(np.array(rows, object), 1 << 62).astype(np.int64).reshape(-1, 5)
 
 
 class ZipMembers:

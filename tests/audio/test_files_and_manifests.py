@@ -175,6 +175,13 @@ def test_a_manifest_cuts_segments(folder, times):
     source = rb.open_source(folder / "m.csv")
     assert source.tags().tolist() == ["audio/c.wav:0.0", "audio/c.wav:0.5"]
     assert_waves(source, [wave_of("c")[:2000], wave_of("c")[4000:]])
+    whole = rb.open_source(folder / "m.csv", segments=False, duration_tolerance=2)
+    assert_waves(whole, [wave_of("c")] * 2)
+
+
+def test_a_manifest_without_rows_is_empty(folder):
+    (folder / "m.csv").write_text("file,text\n")
+    assert list(rb.pipe(folder / "m.csv", audio_column="file").batch(max_padded=9)) == []
 
 
 @pytest.mark.parametrize("suffix", ["flac", "ogg", "opus", "mp3"])

@@ -35,9 +35,9 @@ _SETTLING_SECONDS = 2
 # Beyond this, a header's word is not enough to reserve memory.
 _FRAMES_PER_READ = 1 << 24
 
-#: How many bytes of each end :func:`vorbis_header` needs. Encoders keep pages far shorter.
+#: How many bytes of each end :func:`vorbis_header` needs: mostly the smaller tail is enough.
 VORBIS_HEAD_BYTES = 64
-VORBIS_TAIL_BYTES = 8192
+VORBIS_TAIL_BYTES = (8192, _LONGEST_OGG_PAGE)
 
 
 class Header(NamedTuple):
