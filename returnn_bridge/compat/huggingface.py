@@ -173,7 +173,7 @@ class _Declared(WrapperSource):
             ):
                 cause = f"cannot be sorted by {key!r}, which is {value!r:.60}"
                 raise DataError(cause, file=self.describe(), place=f"row {position}")
-            found.append(value if self._by_value else len(value))
+            found.append(value if isinstance(value, np.number) else len(value))
         return np.array(found)
 
     def _bytes_of(self, value: Any, tag: object) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import threading
 import uuid
@@ -10,13 +11,15 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from returnn_bridge.core.fingerprints import digest
 from returnn_bridge.core.local import ProcessLocal
+from returnn_bridge.core.ragged import Ragged
 from returnn_bridge.sources.arrow_columns import ArrowColumn
-from returnn_bridge.sources.shared_blocks import SharedBlocks, clean_up_after_workers
+from returnn_bridge.sources.shared_blocks import Lease, SharedBlocks, clean_up_after_workers
 from returnn_bridge.sources.table_store import TableStore
 
 Columns = dict[str, ArrowColumn]
@@ -29,11 +32,26 @@ _MOST_BLOCKS = 4096
 _THREAD_LOCKS = 64
 
 
+class Block(NamedTuple):
+    """The columns stay as they are while ``lease`` lives."""
+
+    number: int
+    columns: Columns
+    lease: Lease
+
+    def lend(self, rows: Ragged) -> Ragged:
+        """Rows of this block that keep it from being overwritten."""
+        frames: Any = copy.copy(rows.frames)
+        frames.lease = self.lease
+        return Ragged(frames, rows.starts, rows.lengths)
+
+
 @dataclass
 class _Entry:
     columns: Columns
     size: int
-    shared_as: str | None
+    #: The shared file that the columns point into, which may by now hold another block.
+    mapping: pa.Buffer | None
 
 
 class BlockCache:
@@ -48,7 +66,7 @@ class BlockCache:
         if store.compressed:
             clean_up_after_workers(os.getpid())
 
-    def fetch(self, blocks: Sequence[int], names: Sequence[str]) -> Iterator[tuple[int, Columns]]:
+    def fetch(self, blocks: Sequence[int], names: Sequence[str]) -> Iterator[Block]:
         """These columns of each block, in the order in which they become available."""
         local = self._local.get()
         pending = [(block, tuple(names)) for block in blocks]
@@ -56,11 +74,12 @@ class BlockCache:
         for attempt in (local.held, local.decoded_if_free, local.decoded):
             missing = []
             for key in pending:
-                columns = attempt(key)
+                lease = Lease()
+                columns = attempt(key, lease)
                 if columns is None:
                     missing.append(key)
                 else:
-                    yield key[0], columns
+                    yield Block(key[0], columns, lease)
             pending = missing
 
     def served(self, rows: int) -> None:
@@ -100,34 +119,36 @@ class _Blocks:
         self.blocks_again = self.rows_again = self.rows_served = 0
         self.warned = False
 
-    def held(self, key: Key) -> Columns | None:
+    def held(self, key: Key, lease: Lease) -> Columns | None:
         with self.guard:
+            shared = self.shared_for(key)
+            mapping = shared.pin(_file_name(key), lease) if shared else None
             entry = self.entries.get(key)
-            if entry is None:
-                return self._from_sibling(key)
-            self.entries.move_to_end(key)
-            if self.shared and entry.shared_as and not self.shared.touch(entry.shared_as):
-                self._drop(key)
-        self.store.check(key[0])
-        return entry.columns
+            if entry is not None and (entry.mapping is None or entry.mapping is mapping):
+                self.entries.move_to_end(key)
+                self.store.check(key[0])
+                return entry.columns
+            if mapping is None:
+                return None
+            return self._keep(key, pa.ipc.open_stream(mapping).read_all(), mapping)
 
-    def decoded_if_free(self, key: Key) -> Columns | None:
-        return self.decoded(key, wait=False)
+    def decoded_if_free(self, key: Key, lease: Lease) -> Columns | None:
+        return self.decoded(key, lease, wait=False)
 
-    def decoded(self, key: Key, wait: bool = True) -> Columns | None:
-        shared, lock = self._shared_for(key), self.decoding[key[0] % _THREAD_LOCKS]
+    def decoded(self, key: Key, lease: Lease, wait: bool = True) -> Columns | None:
+        shared, lock = self.shared_for(key), self.decoding[key[0] % _THREAD_LOCKS]
         if not lock.acquire(wait):
             return None
         with ExitStack() as stack:
             stack.callback(lock.release)
             if shared and not stack.enter_context(shared.claim(key[0], wait)):
                 return None
-            if (columns := self.held(key)) is not None:
+            if (columns := self.held(key, lease)) is not None:
                 return columns
             table = self._decode(key)
             if shared:
                 shared.store(_file_name(key), table)
-            return self._from_sibling(key) or self._keep(key, table, None)
+            return self.held(key, lease) or self._keep(key, table, None)
 
     def _decode(self, key: Key) -> pa.Table:
         table = self.store.read_block(*key)
@@ -138,15 +159,7 @@ class _Blocks:
             self.seen.add(key)
         return table
 
-    def _from_sibling(self, key: Key) -> Columns | None:
-        shared = self._shared_for(key)
-        table = shared.load(name := _file_name(key)) if shared else None
-        if shared is None or table is None:
-            return None
-        shared.touch(name)
-        return self._keep(key, table, name)
-
-    def _shared_for(self, key: Key) -> SharedBlocks | None:
+    def shared_for(self, key: Key) -> SharedBlocks | None:
         store = self.store
         size = sum(store.column_bytes[name] for name in key[1]) // (len(store.offsets) - 1)
         if not store.compressed or size < _SHARE_FROM_BYTES:
@@ -156,17 +169,17 @@ class _Blocks:
                 self.shared, self.token = SharedBlocks.of_siblings(self.token, self.limit), ""
         return self.shared
 
-    def _keep(self, key: Key, table: pa.Table, shared_as: str | None) -> Columns:
+    def _keep(self, key: Key, table: pa.Table, mapping: pa.Buffer | None) -> Columns:
         columns = self.convert(table)
         # Views of a mapped file or of memory cost only their offsets.
         size = sum(c.nbytes if self.store.compressed else 16 * len(table) for c in columns.values())
         with self.guard:
-            for other, entry in list(self.entries.items()) if self.shared else ():
-                # A mapping would keep the memory of a block that a sibling has evicted.
-                if self.shared and entry.shared_as and not self.shared.has(entry.shared_as):
+            present = self.shared.mapped_addresses() if self.shared else set()
+            for other, entry in list(self.entries.items()) if present else ():
+                if entry.mapping is not None and entry.mapping.address not in present:
                     self._drop(other)
             self._drop(key)
-            self.entries[key] = _Entry(columns, size, shared_as)
+            self.entries[key] = _Entry(columns, size, mapping)
             self.size += size
             while len(self.entries) > (1 if self.size > self.limit else _MOST_BLOCKS):
                 self._drop(next(iter(self.entries)))

@@ -37,9 +37,9 @@ _RATE = "_sample_rate"
 def open_huggingface(dataset: Any, **options: Any) -> Source | None:
     """The source of a map-style ``datasets.Dataset``; None for any other object."""
     datasets = sys.modules.get("datasets")
-    if isinstance(dataset, getattr(datasets, "DatasetDict", ())):
-        raise ConfigError(f"this holds the splits {list(dataset)}; pass one of them")
-    if not isinstance(dataset, getattr(datasets, "Dataset", ())):
+    if datasets is not None and isinstance(dataset, datasets.DatasetDict):
+        raise ConfigError(f"this holds the splits {[*dataset.keys()]}; pass one of them")
+    if datasets is None or not isinstance(dataset, datasets.Dataset):
         return None
     return call_with_options("a Hugging Face dataset", open_dataset, dataset, **options)
 

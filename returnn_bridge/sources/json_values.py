@@ -57,7 +57,9 @@ def json_array(values: Sequence[Any], depth: int = 0) -> pa.Array:
     kinds = sorted({_KINDS[kind] for kind in set(map(type, values)) if kind in _KINDS})
     if len(kinds) > 1:
         codes = np.array([kinds.index(_KINDS.get(type(v), kinds[0])) for v in values], np.int8)
-        members = [[values[at] for at in np.flatnonzero(codes == c)] for c in range(len(kinds))]
+        members = [
+            [values[at] for at in np.flatnonzero(codes == c).tolist()] for c in range(len(kinds))
+        ]
         return pa.UnionArray.from_dense(
             pa.array(codes),
             pa.array(occurrence(codes), pa.int32()),

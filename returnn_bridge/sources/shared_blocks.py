@@ -1,11 +1,13 @@
 """Decoded blocks that the worker processes of one parent share, as mapped files.
 
 Every process that uses a folder holds a shared lock on it. A folder that nobody has locked is
-rubbish, even after a kill, and whoever comes next removes it.
+rubbish, even after a kill, and whoever comes next removes it. A reader likewise locks the file of
+a block while its rows point there, and an evicted file that nobody has locked is filled anew.
 """
 
 from __future__ import annotations
 
+import ctypes
 import fcntl
 import functools
 import logging
@@ -14,6 +16,7 @@ import multiprocessing.util
 import os
 import shutil
 import tempfile
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -27,6 +30,10 @@ _IN_MEMORY = Path("/dev/shm")
 _LOCKS = 1024
 
 
+class Lease:
+    """Holds the locks of a reader until the last reference to it is gone."""
+
+
 class SharedBlocks:
     """A folder of at most ``limit`` bytes, or one block if that is more."""
 
@@ -35,12 +42,13 @@ class SharedBlocks:
         self.limit = limit
         self.folder = _home(limit) / f"{_PREFIX}{name}"
         self._usable = True
+        self._mappings: dict[int, pa.Buffer] = {}
         while True:
             self.folder.mkdir(mode=0o700, exist_ok=True)
             with suppress(FileNotFoundError):  # a sibling took it for unused
                 descriptor = os.open(self.folder, os.O_RDONLY)
                 fcntl.flock(descriptor, fcntl.LOCK_SH)
-                if self.folder.exists() and os.path.samefile(descriptor, self.folder):
+                if self.folder.exists() and _is_at(descriptor, self.folder):
                     break
                 os.close(descriptor)
         # Worker processes end without running atexit handlers.
@@ -72,53 +80,83 @@ class SharedBlocks:
         finally:
             os.close(descriptor)
 
-    def load(self, name: str) -> pa.Table | None:
+    def pin(self, name: str, lease: Lease) -> pa.Buffer | None:
+        """The block as an Arrow stream, if it is there. It stays as it is while ``lease`` lives."""
+        path = self._path(name)
         try:
-            with pa.memory_map(os.fspath(self._path(name))) as file:
-                return pa.ipc.open_stream(file).read_all()
+            descriptor = os.open(path, os.O_RDONLY)
+            weakref.finalize(lease, os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            if not _is_at(descriptor, path):  # given to another block just now
+                return None
+            os.utime(descriptor)
+            return self._mapping(path, os.fstat(descriptor))
         except OSError:
             return None
 
-    def touch(self, name: str) -> bool:
-        """Mark a block as just used, and say whether it is still there."""
-        try:
-            os.utime(self._path(name))
-        except OSError:
-            return False
-        return True
-
-    def has(self, name: str) -> bool:
-        return self._path(name).exists()
-
     def store(self, name: str, table: pa.Table) -> None:
+        """Add a block that the caller has claimed."""
         if not self._usable:
             return
         draft = self._path(name).with_suffix(".draft")
+        size = _write(table, pa.MockOutputStream())
         try:
-            self._make_room(table.nbytes)
-            # Written, not mapped: a full disk is then an error and not a signal.
-            with (
-                pa.OSFile(os.fspath(draft), "wb") as file,
-                pa.ipc.new_stream(file, table.schema) as writer,
-            ):
-                writer.write_table(table)
+            self._make_room(size, draft)
+            draft.touch()
+            if draft.stat().st_size >= size:
+                mapping = self._mapping(draft, draft.stat())
+                writable = (ctypes.c_char * size).from_address(mapping.address)
+                _write(table, pa.FixedSizeBufferWriter(pa.py_buffer(writable)))
+            else:
+                # Not through a mapping: a full disk is then an error and not a signal.
+                with draft.open("r+b") as file:
+                    _write(table, pa.PythonFile(file, "w"))
             draft.rename(self._path(name))
         except OSError as error:
             self._give_up(error)
             for entry in [draft, *self.folder.glob("*.arrows")]:
                 entry.unlink(missing_ok=True)
 
-    def _make_room(self, needed: int) -> None:
-        entries = []
+    def mapped_addresses(self) -> set[int]:
+        """Where the files are mapped that still exist, as far as this process has seen."""
+        return {mapping.address for mapping in self._mappings.values()}
+
+    def _mapping(self, path: Path, status: os.stat_result) -> pa.Buffer:
+        mapping = self._mappings.get(status.st_ino)
+        if mapping is None or mapping.size < status.st_size:
+            with pa.memory_map(os.fspath(path), "r+") as file:
+                if not os.path.samestat(status, os.fstat(file.fileno())):
+                    raise FileNotFoundError(path)
+                mapping = file.read_buffer()
+            # A mapping would keep the memory of a file that a sibling has removed.
+            present = {found.st_ino for found, _ in self._files()}
+            kept = {inode: old for inode, old in self._mappings.items() if inode in present}
+            self._mappings = {**kept, status.st_ino: mapping}
+        return mapping
+
+    def _make_room(self, needed: int, draft: Path) -> None:
+        """Evict the blocks used longest ago, and let one of their files become ``draft``."""
+        files = sorted(self._files(), key=lambda file: file[0].st_mtime_ns)
+        excess = needed + sum(status.st_size for status, _ in files) - self.limit
+        for status, path in files:
+            if excess <= 0 or path.suffix != ".arrows":
+                continue
+            excess -= status.st_size
+            with suppress(FileNotFoundError), path.open("rb") as file:
+                # Fresh pages cost several times what it takes to fill used ones.
+                fits = not draft.exists() and status.st_size <= 1.25 * needed
+                if fits and _lock(file.fileno(), wait=False) and _is_at(file.fileno(), path):
+                    path.rename(draft)
+                else:
+                    path.unlink()
+
+    def _files(self) -> list[tuple[os.stat_result, Path]]:
+        files = []
         for entry in os.scandir(self.folder):
-            if not entry.name.endswith(".lock"):
-                with suppress(FileNotFoundError):
-                    entries.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
-        excess = needed + sum(size for _, size, _ in entries) - self.limit
-        for _, size, path in sorted(entries):
-            if excess > 0 and path.endswith(".arrows"):
-                Path(path).unlink(missing_ok=True)
-                excess -= size
+            with suppress(FileNotFoundError):
+                if not entry.name.endswith(".lock"):
+                    files.append((entry.stat(), Path(entry.path)))
+        return files
 
     def _give_up(self, error: OSError) -> None:
         if self._usable:
@@ -149,6 +187,16 @@ def _lock(descriptor: int, wait: bool) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    return os.path.samestat(os.fstat(descriptor), path.stat())
+
+
+def _write(table: pa.Table, sink: pa.NativeFile) -> int:
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return int(sink.tell())
 
 
 def _leave(descriptor: int) -> None:

@@ -28,6 +28,8 @@ from returnn_bridge.sources.table_store import TableStore
 CACHE_BYTES = 2 << 30
 # For rows below this size, gathering a batch from many blocks costs more than copying it.
 _SMALL_ROW_BYTES = 4096
+# Each may hold a file descriptor.
+_MOST_LEASES = 32
 
 
 class TableSource(Source):
@@ -131,16 +133,19 @@ class TableSource(Source):
         self, index: IntArray, groups: Mapping[int, IntArray], names: Sequence[str]
     ) -> dict[str, Column]:
         parts: dict[str, list[Column]] = {name: [] for name in names}
-        places, held = [], 0
-        for block, columns in self._cache.fetch(list(groups), names):
-            first = int(self.store.offsets[block])
-            held += sum(column.nbytes for column in columns.values())
+        places: list[IntArray] = []
+        held = 0
+        for block in self._cache.fetch(list(groups), names):
+            first, own = int(self.store.offsets[block.number]), groups[block.number]
+            held += sum(column.nbytes for column in block.columns.values())
             # Rows that point into a block keep all of it in memory, and a mapped file may shrink.
-            detach = self.store.mapped or (held > self._cache.limit and len(groups) > 1)
+            is_much = bool(places) and (held > self._cache.limit or len(places) > _MOST_LEASES)
             for name in names:
-                part = self._rows(columns, name, index[groups[block]] - first, first)
-                parts[name].append(part.load() if detach and isinstance(part, Ragged) else part)
-            places.append(groups[block])
+                part = self._rows(block.columns, name, index[own] - first, first)
+                if isinstance(part, Ragged):
+                    part = part.load() if is_much or self.store.mapped else block.lend(part)
+                parts[name].append(part)
+            places.append(own)
         self._cache.served(len(index))
         if len(places) == 1:
             return {name: part[0] for name, part in parts.items()}
@@ -186,8 +191,8 @@ class TableSource(Source):
             fits = sum(store.column_bytes[name] for name in self._stored) <= self._cache.limit
             names = [name for name in self._stored if name not in self._whole] if fits else [key]
             found = {
-                block: list_lengths(columns[key].array, field)
-                for block, columns in self._cache.fetch(blocks, names)
+                block.number: list_lengths(block.columns[key].array, field)
+                for block in self._cache.fetch(blocks, names)
             }
             return {"lengths": np.concatenate([found[block] for block in blocks])}
 

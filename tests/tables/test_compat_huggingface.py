@@ -87,7 +87,7 @@ def test_orders_tags_and_values(folder, options):
 
 
 def test_ways_to_name_the_data(folder):
-    files = sorted(map(str, folder.glob("*.arrow")))
+    files = sorted(map(str, folder.glob("data-*.arrow")))
     for named in (files, lambda: files, lambda: datasets.load_from_disk(folder)):
         assert_as_in_returnn(
             {

@@ -76,14 +76,24 @@ def token_lists(run: Run) -> None:
 
 
 def write_latents(folder: Path, groups: int) -> None:
-    from returnn_bridge.writing import write_tensor_parquet
+    """With pyarrow's defaults, as the files that users have."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
 
     rng = np.random.default_rng(0)
-    samples = (
-        {"vae_latent": rng.standard_normal(LATENT, np.float32), "caption": f"clip {number}"}
-        for number in range(groups * GROUP_ROWS)
-    )
-    write_tensor_parquet(samples, folder, rows_per_file=GROUP_ROWS, overwrite=True)
+    folder.mkdir(exist_ok=True)
+    for group in range(groups):
+        rows = [
+            {
+                "id": f"clip {group}-{number}",
+                "vae_latent_bytes": rng.standard_normal(LATENT, np.float32).tobytes(),
+                "vae_latent_shape": LATENT,
+                "vae_latent_dtype": "float32",
+            }
+            for number in range(GROUP_ROWS)
+        ]
+        path = folder / f"data_chunk_{group}.parquet"
+        pq.write_table(pa.Table.from_pylist(rows), path, compression="zstd")
 
 
 @workload("L", "Parquet latents, 1 MiB rows in zstd groups of 64, two workers", cores=2)
@@ -93,15 +103,15 @@ def latents(run: Run) -> None:
 
     import returnn_bridge as rb
 
-    groups = max(run.scaled(48), 4)
+    groups = max(run.scaled(32), 4)
     folder = run.made("latents", lambda folder: write_latents(folder, groups))
     files = sorted(folder.glob("*.parquet"))
     pa.set_cpu_count(2)
 
-    def opened() -> rb.Loader:
-        # Windows of four groups, in a cache that holds ten: the full data is five times that.
+    def opened(**workers: int) -> rb.Loader:
+        # Windows of four groups, in a cache that holds ten: the full data is three times that.
         pipe = rb.pipe(folder, cache_bytes=640 << 20).shuffle(window=4 * GROUP_ROWS)
-        return rb.Loader(pipe.batch(8).collate(), num_workers=2)
+        return rb.Loader(pipe.batch(8).collate(), **workers)
 
     def group_for_each_row() -> None:
         for file in files[:4]:
@@ -110,12 +120,14 @@ def latents(run: Run) -> None:
 
     per_row = run.time("peer: four rows, decoding the group of each", group_for_each_row, peer=True)
     limit = run.time("limit: read_table on both cores", lambda: pq.read_table(folder))
-    seconds = run.time("shuffled batches of 8", lambda: drain(opened()))
+    seconds = run.time("shuffled batches of 8", lambda: drain(opened(num_workers=2)))
     run.report("over the peer, by rows a second", per_row / 4 * groups * GROUP_ROWS / seconds)
     run.report("share of the limit", 100 * limit / seconds, "%", at_least=70)
+    seconds = run.time("the same with two threads", lambda: drain(opened(num_threads=2)))
+    run.report("share of the limit, with threads", 100 * limit / seconds, "%", at_least=70)
 
     # Forked workers inherit the handler, and each logs what it decodes.
-    loader, log = opened(), logging.getLogger("returnn_bridge")
+    loader, log = opened(num_workers=2), logging.getLogger("returnn_bridge")
     with tempfile.NamedTemporaryFile("r") as file:
         log.addHandler(logging.FileHandler(file.name))
         log.setLevel(logging.DEBUG)
