@@ -148,6 +148,10 @@ def _open_origin(x: Any, options: Mapping[str, Any]) -> Source | Stream:
         from returnn_bridge.sources.text import open_parallel_text
 
         return call_with_options("parallel text", open_parallel_text, x, **options)
+    if _is_instance(x, "minari", "MinariDataset"):
+        from returnn_bridge.sources.minari import open_minari
+
+        return call_with_options("a Minari dataset", open_minari, x, **options)
     if _is_instance(x, "pyarrow", "Table"):
         from returnn_bridge.sources.arrow import open_table
 

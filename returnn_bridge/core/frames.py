@@ -49,11 +49,10 @@ class Frames(ABC):
     def padded(self, starts: IntArray, lengths: IntArray, width: int, fill: Any) -> Array:
         """A new ``[runs, width, ...]`` array with one run a row, followed by ``fill``."""
         out = np.empty((len(starts), width, *self.frame_shape), self.dtype)
-        if width * self.frame_bytes <= 4 * SHORT_RUN_BYTES:
+        if width * self.frame_bytes < 4 * SHORT_RUN_BYTES:
             out.fill(fill)
         else:
-            for row, length in enumerate(lengths.tolist()):
-                out[row, length:] = fill
+            _fill_row_by_row(out, lengths, fill)
         flat = out.reshape(len(starts) * width, *self.frame_shape)
         self.copy_runs(starts, lengths, flat, np.arange(len(starts)) * width)
         return out
@@ -142,12 +141,18 @@ def fill_tails(padded: Array, lengths: IntArray, fill: Any) -> None:
     """Overwrite what follows each row's length in a ``[rows, width, ...]`` array."""
     width = padded.shape[1]
     if width > _WIDEST_MASK_TABLE:
-        for row, length in enumerate(lengths.tolist()):
-            padded[row, length:] = fill
+        _fill_row_by_row(padded, lengths, fill)
     elif padded.ndim == 2:
         np.putmask(padded, _tail_masks(width).take(lengths, axis=0), padded.dtype.type(fill))
     else:
         padded[_tail_masks(width).take(lengths, axis=0)] = fill
+
+
+def _fill_row_by_row(padded: Array, lengths: IntArray, fill: Any) -> None:
+    width = padded.shape[1]
+    for row, length in enumerate(lengths.tolist()):
+        if length < width:
+            padded[row, length:] = fill
 
 
 @functools.lru_cache(maxsize=128)

@@ -112,7 +112,7 @@ class Plan:
         return self._with(
             index=self.index[rows],
             repeat=None if self.repeat is None else self.repeat[rows],
-            extras={key: values[rows] for key, values in self.extras.items()},
+            extras=self.extras and {key: values[rows] for key, values in self.extras.items()},
             bounds=None,
         )
 
@@ -148,6 +148,11 @@ class Plan:
             return self.take(slice(begin, end))
         bounds = self.bounds[min(begin, self.num_items) : None if end is None else end + 1]
         return self.take(slice(bounds[0], bounds[-1])).batch(bounds - bounds[0])
+
+    def batch_at(self, item: int) -> Plan:
+        """The rows of one batch, without batches."""
+        begin, end = self.group_bounds()[item : item + 2].tolist()
+        return self.take(slice(begin, end))
 
     def counted(self, **counts: int) -> Plan:
         total = dict(self.counts)

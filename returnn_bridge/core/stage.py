@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -171,8 +172,12 @@ class ValueStage(BaseStage, ABC):
     def process(self, item: Any, rng: np.random.Generator | None, context: Context) -> Any: ...
 
 
+class _Drop(enum.Enum):  # an enum keeps its identity when a worker sends it
+    DROP = "drop"
+
+
 #: What a value stage returns for an item that it removes.
-DROP: Any = object()
+DROP: Any = _Drop.DROP
 
 
 def _show(value: Any) -> str:

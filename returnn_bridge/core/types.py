@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 IntArray: TypeAlias = NDArray[Any]
 Sample: TypeAlias = dict[str, Any]
+#: Counts by name, starting from zero.
+Tally: TypeAlias = defaultdict[str, int]
 PathLike: TypeAlias = str | os.PathLike[str]
 
 TAG = "seq_tag"

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 import multiprocessing
+import os
+import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
@@ -72,13 +74,12 @@ class Processes:
                 self.close()
 
     def close(self) -> None:
-        if self._iterator is not None:
-            self._iterator._shutdown_workers()
+        self._shut_down()
         self._forget_workers()
 
     def _forget_workers(self) -> None:
         self._loader: DataLoader[Any] | None = None
-        self._iterator: Any = None
+        self._shut_down: Callable[[], object] = lambda: None
         self._tickets = _Tickets()
         self._known: list[object] = []
         self._files: list[SharedFile | None] = []
@@ -115,10 +116,13 @@ class Processes:
 
     def _results(self, loader: DataLoader[Any], flow: _Flow, job: Job) -> Iterator[Made]:
         self._tickets.current = flow.tickets()
-        self._iterator = iter(loader)
+        iterator = iter(loader)
+        if flow.is_first:
+            # Left to a collection of cycles, torch's queues would close before its workers are told.
+            self._shut_down = weakref.finalize(self, _shut_down, iterator, os.getpid())
         while True:
             try:
-                packet, seconds = next(self._iterator)
+                packet, seconds = next(iterator)
             except StopIteration:
                 return
             except RuntimeError as error:
@@ -127,6 +131,11 @@ class Processes:
                 if isinstance(result, Failure):
                     raise result.error
                 yield result
+
+
+def _shut_down(iterator: Any, owner: int) -> None:
+    if os.getpid() == owner:
+        iterator._shutdown_workers()
 
 
 class _Tickets:
@@ -155,6 +164,7 @@ class _Flow:
         self._open: deque[tuple[range | Plan, SharedFile]] = deque()
         self._batches_a_message = 1
         self._received = 0
+        self.is_first = parcel is None
 
     def tickets(self) -> Iterator[Ticket]:
         for task, slot in zip(self._tasks, itertools.cycle(self._slots), strict=False):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from returnn_bridge.core.frames import fill_tails
 from returnn_bridge.core.ragged import Ragged
 from returnn_bridge.core.rows import Rows
 from returnn_bridge.core.stage import BaseStage
-from returnn_bridge.core.types import TAG, Array
+from returnn_bridge.core.types import TAG, Array, Tally
 
 if TYPE_CHECKING:
     import torch
@@ -42,12 +42,16 @@ class Collate(BaseStage):
     multiple: int | Mapping[str, int] = 1
 
     def named_keys(self) -> Sequence[str]:
+        return self._named
+
+    @cached_property
+    def _named(self) -> list[str]:
         settings = (self.pad, self.dtype, self.packed, self.left, self.multiple)
         return [key for setting in settings if isinstance(setting, dict) for key in setting]
 
-    def collate(self, rows: Rows, tally: Counter[str]) -> dict[str, Any]:
+    def collate(self, rows: Rows, tally: Tally) -> dict[str, Any]:
         """``tally`` gains the numbers of frames and of padding frames."""
-        for key in self.named_keys():
+        for key in self._named:
             if key not in rows.columns:
                 known_keys("collate", [key.partition(".")[0]], rows.columns)
         batch = self._columns(rows.columns, "", rows.tags, tally)
@@ -55,7 +59,7 @@ class Collate(BaseStage):
         return batch
 
     def _columns(
-        self, columns: Mapping[str, Column], prefix: str, tags: Array, tally: Counter[str]
+        self, columns: Mapping[str, Column], prefix: str, tags: Array, tally: Tally
     ) -> dict[str, Any]:
         batch: dict[str, Any] = {}
         for key, column in columns.items():
@@ -75,7 +79,7 @@ class Collate(BaseStage):
             else:
                 values = self._padded(column, path, tags)
                 batch[key] = self._tensor(values, path)
-                frames, cells = int(column.lengths.sum()), len(values) * values.shape[1]
+                frames, cells = int(np.add.reduce(column.lengths)), len(values) * values.shape[1]
             batch[f"{key}:seq_len"] = to_tensor(column.lengths.astype(np.int32))
             tally["frames"] += frames
             tally["padding_frames"] += cells - frames
@@ -84,7 +88,7 @@ class Collate(BaseStage):
     def _padded(self, column: Ragged, path: str, tags: Array) -> Array:
         fill, left = _setting(self.pad, path, 0), _setting(self.left, path, False)
         multiple = _setting(self.multiple, path, 1)
-        width = -(-int(column.lengths.max()) // multiple) * multiple
+        width = -(-int(np.maximum.reduce(column.lengths)) // multiple) * multiple
         dtype = self._dtype(path, column.dtype)
         if not _holds(dtype, fill):
             raise ConfigError(
@@ -97,7 +101,7 @@ class Collate(BaseStage):
         fill_tails(values[:, ::-1] if left else values, column.lengths, fill)
         return values
 
-    def _without_time(self, column: Array, path: str, tags: Array, tally: Counter[str]) -> Any:
+    def _without_time(self, column: Array, path: str, tags: Array, tally: Tally) -> Any:
         if is_numeric(column.dtype):
             dtype = self._dtype(path, column.dtype, has_time=False)
             return self._tensor(_cast(column.copy(), dtype, path, tags), path, has_time=False)
@@ -133,9 +137,16 @@ class Collate(BaseStage):
         return tensor.bfloat16() if self._wanted(path, has_time) == "bfloat16" else tensor
 
 
-def to_tensor(values: Array) -> torch.Tensor:
+@cache
+def _torch() -> Any:
+    """Imported late, since planning needs none."""
     import torch
 
+    return torch
+
+
+def to_tensor(values: Array) -> torch.Tensor:
+    torch = _torch()
     if values.dtype.kind == "V":  # bfloat16, which torch does not take from NumPy
         return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(values)
@@ -211,8 +222,7 @@ def _is_list_of_dicts(value: Any) -> bool:
 
 def _stacked(values: list[Any]) -> Any:
     """Tensors of one shape that have no NumPy form as one tensor; anything else as a list."""
-    import torch
-
+    torch = _torch()
     if all(isinstance(v, torch.Tensor) and v.shape == values[0].shape for v in values):
         return torch.stack(values)
     return values

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,17 +14,19 @@ from returnn_bridge.core.errors import DataError
 from returnn_bridge.core.plan import Plan
 from returnn_bridge.core.rows import Rows
 from returnn_bridge.core.stage import DROP, Stage, ValueStage
+from returnn_bridge.core.types import Tally
 from returnn_bridge.pipes.chain import Bound
 from returnn_bridge.pipes.layout import checked_result
 from returnn_bridge.pipes.values import Skipped, finish_batch, in_memory, map_samples
 
 
-@dataclass
+@dataclass(slots=True)
 class Made:
     """One batch, or one block of rows as a plan in memory; DROP if nothing is left of it."""
 
     value: Any
-    tally: Counter[str]
+    tally: Mapping[str, int]
+    rows: int
     skipped: Sequence[str] = ()
     #: Of a batch that lost rows: the positions of those that are left.
     kept: list[int] | None = None
@@ -44,19 +46,19 @@ class Job:
             yield self.block(task)
         elif self.plan is not None and self.plan.batched:
             for item in task:
-                yield self.batch(self.plan.slice_items(item, item + 1))
+                yield self.batch(self.plan.batch_at(item))
         elif self.plan is not None:
             yield self.block(self.plan.slice_items(task.start, task.stop))
 
     def batch(self, plan: Plan) -> Made:
-        tally: Counter[str] = Counter()
+        tally: Tally = defaultdict(int)
         if not self.local and not self.skips:
-            return Made(finish_batch(plan.read(), plan, self.finish, tally), tally)
+            return Made(finish_batch(plan.read(), plan, self.finish, tally), tally, len(plan.index))
         skipped = Skipped() if self.skips else None
         rows, kept = _read_and_map(plan, self.local, skipped)
         lost = len(kept) < len(plan)
         value = finish_batch(rows, plan.take(np.array(kept)), self.finish, tally) if kept else DROP
-        return Made(value, tally, skipped or (), kept if lost else None)
+        return Made(value, tally, len(kept), skipped or (), kept if lost else None)
 
     def block(self, plan: Plan) -> Made:
         skipped = Skipped() if self.skips else None
@@ -64,7 +66,7 @@ class Job:
         if not self.local or not isinstance(self.local[0].stage, ValueStage):
             plan = run_on_block((), plan, skipped)
         plan = run_row_stages(self.local, plan, skipped)
-        return Made(replace(plan, counts={}), Counter(plan.counts), skipped or ())
+        return Made(replace(plan, counts={}), plan.counts, len(plan), skipped or ())
 
 
 def run_row_stages(stages: Sequence[Bound], plan: Plan, skipped: Skipped | None) -> Plan:

@@ -114,7 +114,9 @@ class _Placer:
         if plan is None:
             return
         if bound.stage.cuts and layout.local:
-            plan = replace(plan.over(MappedSource(plan, layout.local)), unit=plan.unit)
+            plan = replace(
+                plan.over(MappedSource(plan, layout.local)), unit=plan.unit, local=plan.local
+            )
             layout.planned += layout.local
             layout.local = []
         result = bound.stage.apply(plan, bound.context)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -40,7 +40,7 @@ class Step:
     value: Any
     mark: Mark
     rows: int = 1
-    tally: Counter[str] | None = None
+    tally: Mapping[str, int] | None = None
     #: Into how many smaller batches it could be split, and how to make some of them as one.
     parts: int = 1
     remake: Callable[[int, int], Made] | None = None
@@ -99,15 +99,15 @@ class Reader:
     def _planned_batches(self, plan: Plan, start: int) -> Iterator[Step]:
         tasks = (range(item, item + 1) for item in range(start, plan.num_items))
         for item, made in enumerate(self.runner(self.job, tasks), start):
-            self._note_errors(made.skipped)
+            if made.skipped:
+                self._note_errors(made.skipped)
             if made.value is DROP:
                 self.tally.update(made.tally)
                 continue
             yield self._batch_step(self.job, plan, item, made, (None, item + 1))
 
     def _batch_step(self, job: Job, plan: Plan, item: int, made: Made, mark: Mark) -> Step:
-        bounds = plan.group_bounds()
-        rows = int(bounds[item + 1] - bounds[item]) if made.kept is None else len(made.kept)
+        rows = made.rows
         if not self._splits:
             return Step(made.value, mark, rows, made.tally)
         unit = plan.unit if made.kept is None else 1
@@ -157,7 +157,7 @@ class Reader:
         job = Job(None, finish=self.layout.finish)
         for piece in pieces:
             for item in range(piece.plan.num_items):
-                made = job.batch(piece.plan.slice_items(item, item + 1))
+                made = job.batch(piece.plan.batch_at(item))
                 if made.value is DROP:
                     self.tally.update(made.tally)
                 else:
@@ -186,6 +186,6 @@ def every_nth(plan: Plan, first: int, step: int) -> Plan:
 def _part_of_batch(
     job: Job, plan: Plan, item: int, kept: list[int] | None, unit: int, begin: int, end: int
 ) -> Made:
-    batch = plan.slice_items(item, item + 1)
+    batch = plan.batch_at(item)
     rows = np.arange(len(batch)) if kept is None else np.array(kept)
     return job.batch(batch.take(rows[begin * unit : end * unit]))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +14,7 @@ from returnn_bridge.core.memory import RowsSource
 from returnn_bridge.core.plan import Plan
 from returnn_bridge.core.rows import Rows, as_sample
 from returnn_bridge.core.stage import DROP
-from returnn_bridge.core.types import TAG, IntArray, Sample
+from returnn_bridge.core.types import TAG, IntArray, Sample, Tally
 from returnn_bridge.pipes.collation import Collate
 
 if TYPE_CHECKING:
@@ -63,7 +62,7 @@ def in_memory(rows: Rows, ids: IntArray, unit: int = 1) -> Plan:
     return Plan(RowsSource(rows, ids), np.arange(len(rows)), unit=unit)
 
 
-def finish_batch(rows: Rows, plan: Plan, stages: Sequence[Bound], tally: Counter[str]) -> Any:
+def finish_batch(rows: Rows, plan: Plan, stages: Sequence[Bound], tally: Tally) -> Any:
     """What the stages after batching make of one batch, or DROP."""
     item: Any = rows
     for bound in stages:

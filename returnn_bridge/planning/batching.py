@@ -49,7 +49,7 @@ class Oversize(Stage):
         return plan.counted(oversize=np.count_nonzero(too_long))
 
     def describe(self) -> str:
-        return f"oversize({self.policy!r})"
+        return f"budget(oversize={self.policy!r})"
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,102 @@
+import logging
+
+import lightning
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+import returnn_bridge as rb
+from returnn_bridge.integrations.lightning import DataModule
+from tests.helpers import in_tier, tags
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+
+
+class Recorder(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(1))
+        self.trained, self.evaluated = [], []
+
+    def training_step(self, batch, index):
+        assert set(batch["epoch"].tolist()) == {self.current_epoch + 1}
+        self.trained.append((self.current_epoch, tags(batch)))
+        return self.weight.sum()
+
+    def validation_step(self, batch, index):
+        self.evaluated += tags(batch)
+
+    test_step = validation_step
+
+    def predict_step(self, batch, index):
+        return batch["data"].tolist()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def trainer(callbacks=(), **options):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    return lightning.Trainer(
+        accelerator="cpu",
+        max_epochs=3,
+        num_sanity_val_steps=0,
+        enable_checkpointing=bool(callbacks),
+        callbacks=list(callbacks),
+        **quiet,
+        **options,
+    )
+
+
+def training_pipe(tier):
+    pipe = in_tier(tier, [1, 1, 1, 9, 1, 14, 1, 1, 9, 1, 1], seed=1).shuffle()
+    pipe = pipe.map(lambda s, epoch: {**s, "epoch": epoch}, keeps_lengths=True, with_epoch=True)
+    return pipe.batch(max_padded=28).collate()
+
+
+@pytest.mark.parametrize(
+    ("tier", "options"),
+    [("planned", {}), ("measured", {}), ("planned", {"limit_train_batches": 2})],
+)
+def test_every_checkpoint_resumes_exactly(tier, options, tmp_path):
+    def fit(callbacks=(), checkpoint=None):
+        model = Recorder()
+        module = DataModule(training_pipe(tier), val=training_pipe(tier))
+        trainer(callbacks, **options).fit(model, module, ckpt_path=checkpoint)
+        return model.trained
+
+    whole = fit(
+        [
+            ModelCheckpoint(tmp_path / "steps", "{step}", save_top_k=-1, every_n_train_steps=1),
+            ModelCheckpoint(tmp_path / "epochs", "{step}", save_top_k=-1, every_n_epochs=1),
+        ]
+    )
+    loader = rb.Loader(training_pipe(tier))
+    epochs = [[(epoch, tags(batch)) for batch in loader] for epoch in range(3)]
+    assert len(set(map(len, epochs))) > 1
+    assert whole == [
+        step for epoch in epochs for step in epoch[: options.get("limit_train_batches")]
+    ]
+    for checkpoint in sorted(tmp_path.glob("*/*.ckpt")):
+        done = int(checkpoint.stem.removeprefix("step="))
+        assert fit(checkpoint=checkpoint) == whole[done:], checkpoint
+
+
+def test_splits_from_mappings(tmp_path):
+    np.save(tmp_path / "x.npy", np.arange(6).reshape(3, 2))
+    split = {
+        "dataset": tmp_path / "x.npy",
+        "stages": [{"order": "reverse"}, {"batch": {"max_seqs": 2}}, "collate"],
+        "num_threads": 1,
+    }
+    module, model = DataModule(val=split, test=split, predict=split), Recorder()
+    trainer().validate(model, module, verbose=False)
+    trainer().test(model, module, verbose=False)
+    assert len(model.evaluated) == 6 and model.evaluated[:3] == model.evaluated[3:]
+    assert trainer().predict(model, module) == [[[4, 5], [2, 3]], [[0, 1]]]
+    with pytest.raises(rb.ConfigError, match="did you mean 'num_threads'"):
+        DataModule(val={**split, "num_thread": 1}).val_dataloader()
+    with pytest.raises(rb.ConfigError, match="did you mean 'batch'"):
+        DataModule(val={**split, "stages": [{"bach": 2}]}).val_dataloader()

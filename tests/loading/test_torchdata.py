@@ -1,0 +1,64 @@
+import itertools
+
+import pytest
+from torchdata import nodes
+
+import returnn_bridge as rb
+from returnn_bridge.integrations.torchdata import as_node, stateful_dataloader
+from tests.helpers import TIERS, Counting, all_tags, in_tier, some_lengths, tags
+
+
+def passes(loader, count):
+    return [tags(batch) for _ in range(count) for batch in loader]
+
+
+@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}], ids=str
+)
+def test_stateful_dataloader_resumes_in_the_saved_epoch(tier, options):
+    def build():
+        pipe = in_tier(tier, some_lengths(40)).shuffle().batch(max_padded=30).collate()
+        return stateful_dataloader(pipe, **options)
+
+    loader = build()
+    first = passes(loader, 1)
+    at_the_end, items = loader.state_dict(), iter(loader)
+    head = [tags(batch) for batch in itertools.islice(items, 3)]
+    midway = loader.state_dict()
+    rest = [tags(batch) for batch in items] + passes(loader, 1)
+    assert head != first[:3] and sorted(sum(first, [])) == sorted(f"t{n}" for n in range(40))
+    for state, expected in [(midway, rest), (at_the_end, head + rest)]:
+        resumed = build()
+        resumed.load_state_dict(state)
+        assert passes(resumed, 2) == expected
+
+
+def test_stateful_dataloader_does_not_replay_and_refuses_other_data():
+    loader = stateful_dataloader(rb.pipe(Counting([1] * 100)))
+    list(itertools.islice(loader, 90))
+    source = Counting([1] * 100)
+    resumed = stateful_dataloader(rb.pipe(source))
+    resumed.load_state_dict(loader.state_dict())
+    assert len(all_tags(resumed)) == 10 and source.reads == list(range(90, 100))
+    with pytest.raises(rb.ConfigError, match="100 sequences then, 5 now"):
+        stateful_dataloader(rb.pipe(Counting([1] * 5))).load_state_dict(loader.state_dict())
+
+
+@pytest.mark.parametrize("tier", TIERS)
+def test_a_node_resumes_from_every_step(tier):
+    def build():
+        node = as_node(in_tier(tier, some_lengths(12)).shuffle().batch(4))
+        return nodes.Loader(nodes.Mapper(node, tags))
+
+    loader, whole, states = build(), [], []
+    for _ in range(3):
+        for batch in loader:
+            whole.append(batch)
+            states.append(loader.state_dict())
+    assert whole[:3] != whole[3:6]
+    for stop, state in enumerate(states[:6], 1):
+        resumed = build()
+        resumed.load_state_dict(state)
+        endless = itertools.chain.from_iterable(itertools.repeat(resumed))
+        assert list(itertools.islice(endless, 9 - stop)) == whole[stop:]
