@@ -10,6 +10,7 @@ import numpy as np
 
 from returnn_bridge.core.arrays import offsets_of
 from returnn_bridge.core.checks import known_keys
+from returnn_bridge.core.columns import Column
 from returnn_bridge.core.derived import PlanSource
 from returnn_bridge.core.errors import ConfigError
 from returnn_bridge.core.fields import Field
@@ -70,8 +71,8 @@ class InstanceSource(SpanSource):
         filled = np.diff(offsets_of(sizes)[offsets])
         if self.padding is not None:
             for key, column in columns.items():
-                if key in self.spans.ranges and isinstance(column, Ragged):
-                    columns[key] = self._padded(key, column, self.padding)
+                if key in self.spans.ranges:
+                    columns[key] = self._padded(key, self._holding_pad(key, column), self.padding)
             if LABEL_MASK not in self.inner.fields:
                 columns[LABEL_MASK] = _real_tokens(filled, self.padding)
         if self.doc_lens:
@@ -108,10 +109,15 @@ class InstanceSource(SpanSource):
         limits = np.iinfo(field.dtype)
         return field if limits.min <= fill <= limits.max else replace(field, dtype="int64")
 
+    def _holding_pad(self, key: str, column: Column) -> Ragged:
+        """The column in one dtype that holds the pad id; a map may have given several."""
+        ragged = column if isinstance(column, Ragged) else Ragged.from_arrays(list(column))
+        dtype = np.result_type(ragged.dtype, self.fields[key].dtype)
+        if ragged.dtype == dtype:
+            return ragged
+        return Ragged.from_lengths(ragged.joined().astype(dtype), ragged.lengths)
+
     def _padded(self, key: str, column: Ragged, padding: Padding) -> Ragged:
-        dtype = self.fields[key].dtype
-        if column.dtype != dtype:
-            column = Ragged.from_lengths(column.joined().astype(dtype), column.lengths)
         fill = padding.fill.get(key, 0)
         return Ragged.from_matrix(column.padded(fill, padding.length, left=padding.left))
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from returnn_bridge.core.arrays import even_bounds, expand_runs, offsets_of
+from returnn_bridge.core.errors import ConfigError
 from returnn_bridge.core.fingerprints import digest
 from returnn_bridge.core.plan import Plan
 from returnn_bridge.core.ragged import Ragged
@@ -38,7 +39,7 @@ class Interleave(TokenStage):
         spans = token_spans(plan, np.arange(used), np.zeros_like(stop), stop, offsets)
         padding = padding_of(plan, self.name, self.length, self.pad)
         done = plan.over(_Interleaved(plan, spans, padding, self)).counted(
-            truncated=np.count_nonzero(stop < lengths[:used]),
+            truncated=int(np.count_nonzero(stop < lengths[:used])),
             dropped_tokens=int((lengths[:used] - stop).sum()),
         )
         if context.final:
@@ -59,21 +60,24 @@ class _Interleaved(InstanceSource):
         super().__init__(plan, spans, padding)
         self.stage = stage
         self._key = next(iter(padding.fill))
+        dtype, largest = np.dtype(self.fields[self._key].dtype), max(stage.eos, stage.bos or 0)
+        if dtype.kind not in "iu" or largest > np.iinfo(dtype).max:
+            raise ConfigError(f"interleave: the id {largest} cannot occur among {dtype} tokens")
 
     def read(
         self, index: IntArray, keys: Sequence[str] | None = None, seeds: IntArray | None = None
     ) -> Rows:
         rows = SpanSource.read(self, index, None, seeds)
         values = {
-            key: column.joined()
+            key: self._holding_pad(key, column).joined()
             for key, column in rows.columns.items()
-            if isinstance(column, Ragged)
+            if key in self.spans.ranges
         }
         values.setdefault(LABEL_MASK, np.ones(len(values[self._key]), bool))
         sources, places, marks = self._layout(index, values[self._key])
         for key, flat in values.items():
             shape = (len(index) * self.stage.length, *flat.shape[1:])
-            out = np.full(shape, self.padding.fill.get(key, 0), self.fields[key].dtype)
+            out = np.full(shape, self.padding.fill.get(key, 0), flat.dtype)
             out[places] = flat[sources]
             for token, at in marks if key in (self._key, LABEL_MASK) else ():
                 out[at] = token if key == self._key else True

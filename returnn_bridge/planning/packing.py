@@ -139,7 +139,7 @@ class VariableLengths(TokenStage):
         stop = np.cumsum(size) - offsets_of(kept)[rows]
         pieces = plan.over(InstanceSource(plan, token_spans(plan, rows, stop - size, stop)))
         return pieces.counted(
-            filtered=np.count_nonzero(kept == 0), dropped_tokens=int((lengths - kept).sum())
+            filtered=int(np.count_nonzero(kept == 0)), dropped_tokens=int((lengths - kept).sum())
         )
 
 
@@ -160,8 +160,8 @@ def fitting_pieces(
     stop = np.minimum(start + limit, lengths[rows])
     fate = {"truncate": "truncated", "fragment": "fragmented"}.get(long, "oversize")
     plan = plan.counted(
-        **{fate: np.count_nonzero(too_long)},
-        filtered=np.count_nonzero(lengths == 0),
+        **{fate: int(np.count_nonzero(too_long))},
+        filtered=int(np.count_nonzero(lengths == 0)),
         dropped_tokens=int(lengths.sum() - (stop - start).sum()),
     )
     return plan, rows, start, stop

@@ -78,6 +78,7 @@ class Remote:
                 if status in (404, 410) or isinstance(real, FileNotFoundError):
                     raise MissingFile("no such file", file=shown(url)) from error
                 why = f"HTTP status {status}" if status else f"{type(real).__name__}: {real}"
+                why = " ".join(why.replace(url, shown(url)).split())
                 refused = status in (400, 401, 403, 416) or isinstance(error, PermissionError)
                 if refused or failures == self.retries:
                     cause = f"cannot be read ({why}) after {failures} retries"
@@ -160,8 +161,10 @@ class RemoteFile(StoredFile):
 class RemoteFrames(StoredFrames):
     """A contiguous array that begins at byte ``offset`` of a remote file."""
 
-    def __init__(self, file: RemoteFile, offset: int, dtype: Any, count: int):
-        super().__init__(file, dtype, count)
+    def __init__(
+        self, file: RemoteFile, offset: int, dtype: Any, count: int, place_of: Callable[[int], str]
+    ):
+        super().__init__(file, dtype, count, place_of=place_of)
         self.offset = offset
 
     def _copy_runs(self, starts: IntArray, lengths: IntArray, out: Array, places: IntArray) -> None:

@@ -131,7 +131,9 @@ def _metadata(metadata: Metadata | None, groups: Sequence[Sequence[str]]) -> dic
     if metadata is None:
         return {}
     count = sum(map(len, groups))
-    entries = list(metadata) if isinstance(metadata, list | tuple) else [metadata] * count
+    entries: list[Any] = (
+        list(metadata) if isinstance(metadata, list | tuple) else [metadata] * count
+    )
     if len(entries) == len(groups):
         entries = [entry for entry, group in zip(entries, groups, strict=True) for _ in group]
     if len(entries) != count or not all(isinstance(entry, Mapping) for entry in entries):

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from returnn_bridge.core.arrays import expand_runs, offsets_of
 from returnn_bridge.core.columns import Column
 from returnn_bridge.core.errors import ConfigError, DataError
 from returnn_bridge.core.fields import Field
 from returnn_bridge.core.fingerprints import digest, file_digest
-from returnn_bridge.core.frames import ChainedFrames, Frames
+from returnn_bridge.core.frames import ArrayFrames, ChainedFrames, Frames
 from returnn_bridge.core.ragged import Ragged
 from returnn_bridge.core.rows import Rows
 from returnn_bridge.core.types import DATA, Array, IntArray
@@ -61,12 +62,16 @@ class TokenStore:
         #: Where each file's tokens begin among all, and where the last end.
         self.offsets = tokens.offsets
         self.dtype = tokens.dtype
-        self._frames: dict[str, Frames] = {DATA: tokens if len(files) > 1 else files[0].tokens}
+        paths = [file.path for file in files]
+        ids: Frames = tokens if len(files) > 1 else files[0].tokens
+        if vocab_size is not None:
+            ids = _WithinVocabulary(ids, vocab_size, paths, self.offsets)
+        self._frames = {DATA: ids}
         masks = [file.mask for file in files if file.mask is not None]
         if masks:
             self._frames[LABEL_MASK] = ChainedFrames(masks) if len(files) > 1 else masks[0]
-        shared = os.path.commonprefix([file.path for file in files]).rfind("/") + 1
-        self._tag_prefixes = np.array([f"{file.path[shared:]}:" for file in files])
+        shared = os.path.commonprefix(paths).rfind("/") + 1
+        self._tag_prefixes = np.array([f"{path[shared:]}:" for path in paths])
 
     @cached_property
     def fields(self) -> Mapping[str, Field]:
@@ -90,10 +95,8 @@ class TokenStore:
         for key in self.fields if keys is None else keys:
             if key in self.metadata:
                 columns[key] = self.metadata[key][files]
-                continue
-            columns[key] = column = Ragged(self._frames[key], positions, lengths)
-            if key == DATA and self.vocab_size is not None:
-                columns[key] = self._checked(column, files, starts, self.vocab_size)
+            else:
+                columns[key] = Ragged(self._frames[key], positions, lengths)
         return Rows(self.tags(files, starts), columns)
 
     def fingerprint(self) -> str:
@@ -109,18 +112,44 @@ class TokenStore:
     def _number_text(self) -> str:
         return f"U{len(str(self.offsets[-1]))}"
 
-    def _checked(self, column: Ragged, files: IntArray, starts: IntArray, size: int) -> Ragged:
-        ids = column.joined()
-        if ids.max(initial=0) >= size or ids.min(initial=0) < 0:
-            at = int(np.argmax((ids >= size) | (ids < 0)))
-            ends = np.cumsum(column.lengths)
-            row = int(np.searchsorted(ends, at, side="right"))
+
+class _WithinVocabulary(Frames):
+    """Checks the ids that are copied, which is how a wrong width shows."""
+
+    def __init__(self, ids: Frames, size: int, paths: Sequence[str], offsets: IntArray):
+        self.ids, self.size, self.paths, self.offsets = ids, size, paths, offsets
+        self.dtype, self.frame_shape = ids.dtype, ()
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def copy_runs(self, starts: IntArray, lengths: IntArray, out: Array, places: IntArray) -> None:
+        copied = ArrayFrames(self.joined(starts, lengths))
+        copied.copy_runs(offsets_of(lengths)[:-1], lengths, out, places)
+
+    def joined(self, starts: IntArray, lengths: IntArray) -> Array:
+        ids = self.ids.joined(starts, lengths)
+        if not self._within(ids):
+            at = np.argmax((ids >= self.size) | (ids < 0))
+            position = expand_runs(starts, lengths)[at]
+            file = int(self.offsets[1:].searchsorted(position, side="right"))
             raise DataError(
-                f"the id {ids[at]} is outside the vocabulary of {size}; is {self.dtype} right?",
-                file=self.files[files[row]].path,
-                place=f"token {starts[row] + column.lengths[row] - ends[row] + at}",
+                f"the id {ids[at]} is outside the vocabulary of {self.size}; is {ids.dtype} right?",
+                file=self.paths[file],
+                place=_token_place(position - self.offsets[file]),
             )
-        return Ragged.from_lengths(ids, column.lengths)
+        return ids
+
+    def padded(self, starts: IntArray, lengths: IntArray, width: int, fill: Any) -> Array:
+        out = self.ids.padded(starts, lengths, width, fill)
+        if not self._within(out):
+            self.joined(starts, lengths)  # raises unless it was only the fill
+        return out
+
+    def _within(self, ids: Array) -> bool:
+        if ids.dtype.kind == "i" and ids.min(initial=0) < 0:
+            return False
+        return int(ids.max(initial=0)) < self.size
 
 
 class _Widened(ChainedFrames):
@@ -174,8 +203,8 @@ def flat_frames(file: StoredFile, dtype: np.dtype[Any] | None) -> StoredFrames:
         )
         raise DataError(cause, file=file.path)
     if isinstance(file, RemoteFile):
-        return RemoteFrames(file, offset, dtype, count)
-    return FileFrames(file, offset, dtype, count)
+        return RemoteFrames(file, offset, dtype, count, _token_place)
+    return FileFrames(file, offset, dtype, count, place_of=_token_place)
 
 
 def content_digest(file: StoredFile) -> str:
@@ -187,3 +216,7 @@ def version_key(file: StoredFile) -> str:
     if isinstance(file, RemoteFile):
         return digest(file.path, file.version, file.fingerprint)
     return files_key([file.path])
+
+
+def _token_place(position: int) -> str:
+    return f"token {position}"

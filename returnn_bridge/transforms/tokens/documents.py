@@ -42,9 +42,12 @@ def document_ends(batch: Batch, key: str) -> Tensor:
     import torch
 
     real = real_tokens(batch, key)
-    lengths = batch[DOC_LENS].long()
-    lengths = lengths * within_lengths(lengths, batch.get(f"{DOC_LENS}:seq_len"))
-    width = real.shape[1]
+    width, stored = real.shape[1], batch[DOC_LENS].long()
+    listed = within_lengths(stored, batch.get(f"{DOC_LENS}:seq_len"))
+    # Collation pads this list too, with any value and on either side; the true entries add up.
+    total = (stored * listed).sum(1, keepdim=True)
+    leading = (total == real.sum(1, keepdim=True)) | (total == width)
+    lengths = stored * torch.where(leading, listed, listed.flip(1))
     # Lengths from before collation know nothing of the padding that it put in front.
     shift = torch.minimum((real.cumsum(1) == 0).sum(1), width - lengths.sum(1))[:, None]
     ends = torch.zeros((len(real), width + 1), dtype=torch.bool, device=real.device)
