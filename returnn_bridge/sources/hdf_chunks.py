@@ -11,7 +11,7 @@ import numpy as np
 
 from returnn_bridge.core.arrays import expand_runs
 from returnn_bridge.core.errors import DataError
-from returnn_bridge.core.frames import SHORT_RUN_BYTES, fill_tails
+from returnn_bridge.core.frames import SHORT_RUN_BYTES, ArrayFrames, fill_tails
 from returnn_bridge.core.types import Array, IntArray
 from returnn_bridge.sources.frame_files import FEW_RUNS, StoredFrames
 from returnn_bridge.sources.hdf_chunk_index import chunk_grid, list_chunks
@@ -47,7 +47,13 @@ class ChunkedFrames(StoredFrames):
         return table
 
     def padded(self, starts: IntArray, lengths: IntArray, width: int, fill: Any) -> Array:
-        if not lengths.any() or self._has_long_pieces(lengths):
+        if not lengths.any():
+            return super().padded(starts, lengths, width, fill)
+        are_short = len(starts) > FEW_RUNS and 0 < width * self.frame_bytes <= SHORT_RUN_BYTES
+        if are_short and self.chunk[1:] == self.frame_shape:
+            around, own_starts = self._surroundings(starts, width)
+            return around.padded(own_starts, lengths, width, fill)
+        if self._has_long_pieces(lengths):
             return super().padded(starts, lengths, width, fill)
         # Padding first repeats a frame that is read anyway, so that one gather makes the batch.
         last = np.maximum(starts + lengths - 1, 0)
@@ -81,14 +87,32 @@ class ChunkedFrames(StoredFrames):
         pieces = len(lengths) + frames // self.chunk[0]
         return pieces <= FEW_RUNS or frames * self.frame_bytes >= pieces * SHORT_RUN_BYTES
 
+    def _surroundings(self, starts: IntArray, width: int) -> tuple[ArrayFrames, IntArray]:
+        """A few equal stretches of chunks that cover each row, and where it starts in them."""
+        step = self.chunk[0]
+        stretch = min(step, width)
+        count = -(-(width - 1) // stretch) + 1
+        chunks = starts // step
+        inside = starts - chunks * step
+        # The first stretch holds the whole row, or else ends where its chunk does.
+        skipped = np.minimum(inside, step - stretch)
+        positions = self.table.reshape(-1).take(chunks[:, None] + np.arange(count), mode="clip")
+        positions[:, 0] += skipped * self.frame_bytes
+        values = self._copy(positions, stretch * self.frame_bytes, starts[0])
+        own_starts = np.arange(0, positions.size * stretch, count * stretch) + inside - skipped
+        return ArrayFrames(values.reshape(-1, *self.frame_shape)), own_starts
+
+    def _copy(self, positions: IntArray, size: int, frame: int) -> Array:
+        try:
+            return self._native(self.file.gather(positions.reshape(-1), size))
+        except DataError as error:
+            raise self._placed(error, frame) from error
+
     def _gather(self, frames: IntArray) -> Array:
         chunks = frames // self.chunk[0]
         positions = self.table.take(chunks, axis=0)
         positions += ((frames - chunks * self.chunk[0]) * self.piece_bytes)[:, None]
-        try:
-            pieces = self._native(self.file.gather(positions.reshape(-1), self.piece_bytes))
-        except DataError as error:
-            raise self._placed(error, frames[0]) from error
+        pieces = self._copy(positions, self.piece_bytes, frames[0])
         # From [frame, which chunk..., where in it...] to [frame, which, where, which, where...].
         grid, chunk = self.grid[1:], self.chunk[1:]
         axes = [axis + shift for axis in range(1, len(grid) + 1) for shift in (0, len(grid))]

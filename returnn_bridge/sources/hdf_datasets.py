@@ -159,7 +159,7 @@ def decode_text(raw: bytes | str, file: StoredFile, what: str, place: str | None
     try:
         return raw if isinstance(raw, str) else raw.partition(b"\0")[0].decode()
     except UnicodeDecodeError as error:
-        cause = f"{what} {bytes(raw[:80])!r} is not UTF-8"
+        cause = f"{what} {raw[:80]!r} is not UTF-8"
         raise DataError(cause, file=file.path, place=place) from error
 
 

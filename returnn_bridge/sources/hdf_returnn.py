@@ -61,7 +61,7 @@ class _TextRuns(StoredColumn):
         self.field = Field("object", ())
 
     def read(self, index: IntArray) -> Column:
-        starts = self.offsets[index]
+        starts = self.offsets[index].astype(np.int64)
         lengths = self.offsets[index + 1] - starts
         texts = decode_texts(self.frames.joined(starts, lengths), self.frames.file)
         return object_array(np.split(texts, offsets_of(lengths)[1:])[:-1])
@@ -149,7 +149,7 @@ def _offsets(file: StoredFile, key: str, lengths: IntArray, stored: int, tags: H
     offsets = offsets_of(lengths)
     in_range = not len(lengths) or 0 <= lengths.min() <= lengths.max() <= stored
     if in_range and offsets[-1] == stored:
-        return offsets
+        return offsets.astype(np.int32) if stored < 2**31 else offsets
     wrong = np.flatnonzero((lengths < 0) | (lengths > stored) | (offsets[1:] > stored))
     row = int(wrong[0]) if len(wrong) else len(lengths) - 1
     if row >= 0 and lengths[row] < 0:

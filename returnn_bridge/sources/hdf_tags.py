@@ -149,6 +149,9 @@ def _from_heap(file: StoredFile, dataset: h5py.Dataset) -> Array:
         return _as_table(dataset[()])
     references = frames.joined(np.array([0]), np.array([len(frames)])).view(_REFERENCE)
     width = max(int(references["size"].max()), 1)
+    if width > file.size:  # HDF5 would set aside that much memory before it noticed
+        place = f"sequence number {references['size'].argmax()}"
+        raise DataError("the tag is damaged", file=file.path, place=place)
     if width > _WIDEST_TABLE:
         return np.zeros(0, "S1")
     window = _HEADER_BYTES + (width + 7) // 8 * 8

@@ -104,7 +104,8 @@ def _indexed(file: StoredFile) -> Iterator[tuple[bytes, int, int, int]]:
         name_end = at + 4 + length
         if length > _LONGEST_NAME or name_end + _INDEX_ROW.size > len(table):
             raise damaged
-        yield (table[at + 4 : name_end], *_INDEX_ROW.unpack_from(table, name_end))
+        position, size, compressed = _INDEX_ROW.unpack_from(table, name_end)
+        yield table[at + 4 : name_end], position, size, compressed
         at = name_end + _INDEX_ROW.size
     # Only a table of removed entries and its position may follow; else the count lost some.
     if len(table) - at > 12 and int.from_bytes(table[-8:], "little") != begin + at:

@@ -96,7 +96,7 @@ class StoredColumn(ABC):
 
 
 class RunColumn(StoredColumn):
-    """Sequences that lie end to end in a store of frames."""
+    """Sequences that lie end to end in a store of frames. ``offsets`` may have 32 bits."""
 
     def __init__(self, frames: Frames, offsets: IntArray, field: Field):
         self.frames = frames
@@ -108,7 +108,7 @@ class RunColumn(StoredColumn):
         return np.diff(self.offsets)
 
     def read(self, index: IntArray) -> Column:
-        starts = self.offsets.take(index)
+        starts = self.offsets.take(index).astype(np.int64)
         return Ragged(self.frames, starts, self.offsets[1:].take(index) - starts)
 
 

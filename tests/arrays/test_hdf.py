@@ -161,6 +161,17 @@ def test_tags_end_at_the_first_nul_and_must_be_utf8(tmp_path):
         list(rb.pipe(path))
 
 
+def test_a_tag_that_claims_gigabytes(tmp_path):
+    path = write_returnn_hdf(tmp_path / "a.hdf", {"data": sequences(3)}, tag_dtype=VARIABLE)
+    with h5py.File(path) as file:
+        position = file["seqTags"].id.get_offset()
+    with path.open("r+b") as file:
+        file.seek(position + 16)
+        file.write(b"\xff" * 4)
+    with pytest.raises(rb.DataError, match="sequence number 1: the tag is damaged"):
+        list(rb.pipe(path))
+
+
 def bytes_read():
     return psutil.Process().io_counters().read_chars
 
