@@ -9,13 +9,13 @@ from functools import cached_property
 import numpy as np
 
 from returnn_bridge.core import seeds as hashing
-from returnn_bridge.core.arrays import group_by
+from returnn_bridge.core.arrays import group_by, offsets_of
 from returnn_bridge.core.columns import Column
 from returnn_bridge.core.derived import WrapperSource
 from returnn_bridge.core.errors import DataError, sequence
 from returnn_bridge.core.fields import Field
 from returnn_bridge.core.fingerprints import digest
-from returnn_bridge.core.frames import ArrayFrames, ChainedFrames
+from returnn_bridge.core.frames import ArrayFrames, ChainedFrames, Frames
 from returnn_bridge.core.ragged import Ragged
 from returnn_bridge.core.rows import Rows
 from returnn_bridge.core.source import Source
@@ -55,9 +55,17 @@ class AudioSource(WrapperSource):
         if len(others) == len(keys):
             return rows
         draws = hashing.combine(index if seeds is None else seeds, _SEED_SALT)
-        clips = map(self._clip, index.tolist(), rows.tags.tolist(), draws.tolist())
-        arrays, rates = zip(*clips, strict=True) if len(index) else ((), ())
-        columns = {DATA: self._column(arrays), RATE: np.array(rates, np.int32), **rows.columns}
+        clips = list(zip(index.tolist(), rows.tags.tolist(), draws.tolist(), strict=True))
+        lengths = None if self._headers is None else self.lengths(DATA)
+        data: Column
+        if lengths is None or DATA not in keys:
+            decoded = [self._clip(*clip) for clip in clips]
+            data, rates = self._column([a for a, _ in decoded]), np.array([r for _, r in decoded])
+        else:
+            frames = _PendingClips(self, clips, lengths[index])
+            data = Ragged(frames, frames.offsets[:-1], lengths[index])
+            rates = self._samples_and_rates[1][index]
+        columns = {DATA: data, RATE: rates.astype(np.int32), **rows.columns}
         return Rows(rows.tags, columns).select(keys)
 
     def _column(self, arrays: Sequence[Array]) -> Column:
@@ -219,3 +227,23 @@ class AudioSource(WrapperSource):
 
     def describe(self) -> str:
         return self.name
+
+
+class _PendingClips(Frames):
+    """Clips of known lengths, each decoded as it is copied, so that only the batch takes memory."""
+
+    def __init__(self, source: AudioSource, clips: list[tuple[int, str, int]], lengths: IntArray):
+        self.source = source
+        self.clips = clips
+        self.offsets = offsets_of(lengths)
+        self.dtype = np.dtype(np.float32)
+        self.frame_shape = source._frame_shape
+
+    def __len__(self) -> int:
+        return int(self.offsets[-1])
+
+    def copy_runs(self, starts: IntArray, lengths: IntArray, out: Array, places: IntArray) -> None:
+        for clip, runs in group_by(np.searchsorted(self.offsets[1:-1], starts, side="right")):
+            frames, _ = self.source._clip(*self.clips[clip])
+            own = ArrayFrames(frames)
+            own.copy_runs(starts[runs] - self.offsets[clip], lengths[runs], out, places[runs])

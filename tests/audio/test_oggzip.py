@@ -22,7 +22,8 @@ def assert_holds(source, entries, waves):
         (e["seq_name"], e["text"]) for e in entries
     ]
     assert source.lengths("data").tolist() == [len(wave) for wave in waves]
-    for sample, wave in zip(samples, waves, strict=True):
+    # Once lengths are known, clips are decoded straight into their destination.
+    for sample, wave in zip([*samples, *source], waves * 2, strict=True):
         np.testing.assert_array_equal(sample["data"], wave, strict=True)
         assert sample["sample_rate"] == RATE
 
@@ -99,6 +100,23 @@ def test_batches_are_planned_from_headers_and_equal_in_threads_and_workers(tmp_p
     for options in ({"num_threads": 2}, {"num_workers": 2}):
         for ours, theirs in zip(rb.Loader(pipe, **options), batches, strict=True):
             assert ours["data"].equal(theirs["data"])
+
+
+def test_chunks_hold_the_clips_samples(tmp_path):
+    path, entries, waves = corpus(tmp_path / "c.zip")
+    expected = [
+        (listed["seq_name"], wave[at : at + 1000].tobytes())
+        for listed, wave in zip(entries, waves, strict=True)
+        for at in range(0, len(wave), 700)
+    ]
+    found = [
+        (tag, padded[:length].numpy().tobytes())
+        for batch in rb.pipe(path).chunk(1000, 700).shuffle().batch(7).collate()
+        for tag, padded, length in zip(
+            batch["seq_tag"], batch["data"], batch["data:seq_len"], strict=True
+        )
+    ]
+    assert sorted(found) == sorted(expected)
 
 
 def test_headers_are_read_only_for_a_stage_that_needs_them(tmp_path, monkeypatch):

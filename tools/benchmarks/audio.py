@@ -10,6 +10,7 @@ import statistics
 import warnings
 import zipfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -33,8 +34,9 @@ def raw_audio(run: Run) -> None:
 
 @workload("G2", "As G, with two threads", cores=2)
 def raw_audio_in_threads(run: Run) -> None:
-    ours, returnn, _ = _time_all(run, RAW, threads=2)
+    ours, returnn, limit = _time_all(run, RAW, threads=2)
     run.report("against RETURNN", returnn / ours, at_least=1.7)
+    run.report("the limit, in two threads, against RETURNN", returnn / limit)
 
 
 @workload("H", "As G, 80 log-mel bands")
@@ -53,7 +55,7 @@ def _time_all(run: Run, audio: dict[str, Any], threads: int = 0) -> tuple[float,
     sides = {
         "returnn_bridge": lambda: drain(_our_batches(path, audio, threads)),
         "RETURNN": lambda: drain(_returnn_batches(path, audio)),
-        "limit: bare soundfile decode, one thread": lambda: _decode_all(path),
+        "limit: bare soundfile decode": lambda: _decode_all(path, threads),
     }
     # The sides are close, so they take turns: a slow spell of the machine then hits them alike.
     once = dataclasses.replace(run, passes=1, figures=[])
@@ -86,13 +88,15 @@ def _returnn_batches(path: Path, audio: dict[str, Any]) -> Iterator[Any]:
     return map(collate_batch, BatchingIterDataPipe(samples, {"data": _frames_per_batch(audio)}))
 
 
-def _decode_all(path: Path) -> None:
+def _decode_all(path: Path, threads: int = 0) -> None:
     import soundfile
 
-    with zipfile.ZipFile(path) as archive:
-        for name in archive.namelist():
-            if name.endswith(".ogg"):
-                soundfile.read(io.BytesIO(archive.read(name)), dtype="float32")
+    def decode(name: str) -> None:
+        soundfile.read(io.BytesIO(archive.read(name)), dtype="float32")
+
+    with zipfile.ZipFile(path) as archive, ThreadPoolExecutor(threads or 1) as pool:
+        names = [name for name in archive.namelist() if name.endswith(".ogg")]
+        drain(pool.map(decode, names) if threads else map(decode, names))
 
 
 def _compare_with_lhotse(run: Run, ours: float, audio: dict[str, Any]) -> None:
