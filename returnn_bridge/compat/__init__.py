@@ -3,7 +3,6 @@
 Names are imported on first use, so that datasets never wait for torch.
 """
 
-# ruff: noqa: F401
 from __future__ import annotations
 
 import importlib

@@ -19,6 +19,7 @@ from returnn_bridge.core.rows import Rows, as_sample
 from returnn_bridge.core.types import TAG, Sample
 from returnn_bridge.pipes.collation import Collate
 from returnn_bridge.pipes.datapipe import Pipe
+from returnn_bridge.pipes.layout import lay_out
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,7 @@ def create_data_loader_from_batches(
     collate: Callable[[Any], Any] = collate_batch
     workers = 1
     if isinstance(batches_dataset, Pipe):
-        below = batches_dataset._chain.origin.walk()
-        workers = max(1, *(getattr(origin, "suggested_workers", 0) for origin in below))
+        workers = 1 if "num_workers" in options else _default_workers(batches_dataset)
         # As a stage, collation fills whole batches and builds no sample.
         batches_dataset, collate = batches_dataset.then(ReturnnCollate()), _as_it_is
     if options.setdefault("num_workers", workers):
@@ -90,6 +90,12 @@ def create_data_loader_from_batches(
             options["multiprocessing_context"] = "spawn"
         options["worker_init_fn"] = partial(_start_worker, options.get("worker_init_fn"))
     return DataLoader(batches_dataset, batch_size=None, collate_fn=collate, **options)
+
+
+def _default_workers(pipe: Pipe) -> int:
+    """As many as the datasets ask for, if that leaves the batches as they are."""
+    asked = max(getattr(origin, "suggested_workers", 0) for origin in pipe._chain.origin.walk())
+    return asked if asked > 1 and lay_out(pipe._chain, 1).tier == "planned" else 1
 
 
 def _as_it_is(batch: Any) -> Any:

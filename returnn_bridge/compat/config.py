@@ -7,7 +7,7 @@ from typing import Any
 
 from returnn_bridge import compat
 from returnn_bridge.compat.dataset import Dataset
-from returnn_bridge.compat.options import WRAP_LIVE, OrderOptions, unsupported
+from returnn_bridge.compat.options import WRAP_LIVE, unsupported
 from returnn_bridge.core.checks import alternatives, call_with_options
 from returnn_bridge.core.errors import ConfigError, DataError
 from returnn_bridge.core.source import Source
@@ -57,13 +57,6 @@ def corpus_of(config: Any) -> Source:
     """All its sequences in stored order, whatever its ordering options say."""
     dataset = init_dataset(config)
     return dataset._source if isinstance(dataset, Dataset) else open_live(dataset).random_access()
-
-
-def child_of(config: Any, parent: OrderOptions, **defaults: Any) -> Any:
-    """A combinator's child. It gets the seed offset; the combinator shards what it makes."""
-    if parent.random_seed_offset:
-        defaults = {"random_seed_offset": parent.random_seed_offset, **defaults}
-    return init_dataset(config, default_kwargs=defaults)
 
 
 def _inherited(parent: Any) -> dict[str, Any]:

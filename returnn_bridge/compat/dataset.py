@@ -11,20 +11,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from returnn_bridge.compat.epoch_view import EpochView, PlannedView, StreamedView, view_of
+from returnn_bridge.compat.epoch_view import EpochView, PlannedView, view_of
 from returnn_bridge.compat.options import WRAP_LIVE, Lengths, OrderOptions
 from returnn_bridge.core import seeds
 from returnn_bridge.core.checks import alternatives, known_keys, whole_number
-from returnn_bridge.core.errors import ConfigError, DataError, sequence
+from returnn_bridge.core.errors import ConfigError
 from returnn_bridge.core.fields import Field
+from returnn_bridge.core.memory import RowsSource
 from returnn_bridge.core.plan import Plan
+from returnn_bridge.core.rows import Rows
 from returnn_bridge.core.source import Source
 from returnn_bridge.core.stage import BaseStage
 from returnn_bridge.core.stream import Stream
 from returnn_bridge.core.types import DATA, TAG, Array, IntArray
 from returnn_bridge.pipes.chain import Chain
-from returnn_bridge.sources.sort_lengths import SortedBy, TagLengths
-from returnn_bridge.sources.tag_index import TagIndex
+from returnn_bridge.planning.filtering import FilterTags
+from returnn_bridge.sources.tag_lookup import TagLookup
 
 _ORDER_OPTIONS = [field.name for field in dataclasses.fields(OrderOptions)]
 # These only copy files to a local disk or size a cache, which changes no sample.
@@ -58,6 +60,11 @@ class Dataset:
     all options that the subclass does not take; unknown ones are refused here.
     """
 
+    #: The chain's origin has the corpus's sequences at the corpus's positions.
+    _orders_corpus = True
+    #: The latest view, and its order as corpus indices.
+    _order: tuple[Any, Any] = (None, None)
+
     def __init__(self, corpus: Source | Stream, /, *stages: BaseStage, **options: Any):
         self.name: str = options.pop("name", None) or type(self).__name__
         self._estimated_num_seqs = options.pop("estimated_num_seqs", None)
@@ -67,7 +74,8 @@ class Dataset:
         self.epoch: int | None = None
         self._explicit_order: IntArray | None = None
         self._chain = self._make_chain()
-        if self.partition_epoch > 1 and self._options.seq_list_filter_file is not None:
+        stages = {type(stage) for stage in self._chain.stages}
+        if self.partition_epoch > 1 and FilterTags in stages:
             warnings.warn(
                 f"{self.name}: as in RETURNN, seq_list_filter_file applies after partition_epoch, "
                 "so the sub-epochs differ in size",
@@ -96,10 +104,7 @@ class Dataset:
 
     def _make_chain(self) -> Chain:
         """What an epoch holds. Combinators that leave the ordering to a child override this."""
-        origin, lengths_file = self._corpus, self._options.seq_order_seq_lens_file
-        if lengths_file is not None:
-            origin = SortedBy(self._source, TagLengths(lengths_file))
-        return Chain(origin).then(*self._options.stages(origin), *self._own_stages)
+        return self._options.chain(self._corpus).then(*self._own_stages)
 
     @property
     def seq_ordering(self) -> Any:
@@ -153,8 +158,6 @@ class Dataset:
 
     @property
     def num_seqs(self) -> int:
-        if self.epoch is None and self._explicit_order is None:
-            return 0
         return len(self._plan("the number of sequences"))
 
     @property
@@ -176,29 +179,26 @@ class Dataset:
     def get_seq_length(self, seq_idx: int) -> Lengths:
         """Each key's length; 1 for a scalar."""
         sample = self._view.sample(seq_idx)
-        return Lengths({k: (*np.shape(v), 1)[0] for k, v in sample.items() if k != TAG})
+        return Lengths({key: (*np.shape(sample[key]), 1)[0] for key in sample.keys() - {TAG}})
 
     def get_complete_frac(
         self, sorted_seq_idx: int, *, allow_only_lr_suitable: bool = False
     ) -> float | None:
-        if self._view.plan is not None:
-            return (sorted_seq_idx + 1) / max(self.num_seqs, 1)
-        if allow_only_lr_suitable:
-            return None
+        fraction = self._view.fraction(sorted_seq_idx)
+        if fraction is not None or allow_only_lr_suitable:
+            return fraction
         return (sorted_seq_idx + 1) / max(self._estimated_num_seqs or 1000, sorted_seq_idx + 2)
 
     def get_current_seq_order(self) -> IntArray:
         plan = self._plan("the order of the corpus")
-        if not len(plan) or plan.source is self._corpus or plan.source is self._chain.origin:
+        if not len(plan) or self._orders_corpus or self._explicit_order is not None:
             return plan.index
         return self._find(plan.tags())
 
     def get_corpus_seq_idx(self, seq_idx: int) -> int:
-        if "_view" not in self.__dict__ or self._order[0] is not self._view:
+        if self._order[0] is not self._view:
             self._order = self._view, self.get_current_seq_order()
         return int(self._order[1][seq_idx])
-
-    _order: tuple[Any, Any] = (None, None)
 
     def have_corpus_seq_idx(self) -> bool:
         return isinstance(self._corpus, Source)
@@ -257,8 +257,7 @@ class Dataset:
     def _fields(self) -> Mapping[str, Field]:
         if isinstance(self._corpus, Source):
             return self._corpus.fields
-        view = self._view if self.epoch is not None else view_of(self._chain, 1)
-        return view.fields()
+        return self._new_view(1).fields()
 
     def _field(self, key: str) -> Field:
         known_keys(self.name, [key], self._fields)
@@ -268,12 +267,14 @@ class Dataset:
     def _view(self) -> EpochView:
         if self._explicit_order is not None:
             seed = seeds.derive(0, self.epoch or 1, "source")
-            return PlannedView(Plan.of(self._source, seed).draw(self._explicit_order))
+            corpus = self._source.for_epoch(self.epoch or 1, 0)
+            return PlannedView(Plan.of(corpus, seed).draw(self._explicit_order))
         if self.epoch is not None:
-            return view_of(self._chain, self.epoch)
-        if isinstance(self._corpus, Stream):
-            return StreamedView(iter(()))
-        return PlannedView(Plan(self._corpus, np.zeros(0, np.int64)))
+            return self._new_view(self.epoch)
+        return PlannedView(Plan.of(RowsSource(Rows.from_samples([]))))
+
+    def _new_view(self, epoch: int) -> EpochView:
+        return view_of(self._chain, epoch)
 
     def _plan(self, wanted: str) -> Plan:
         if self._view.plan is None:
@@ -288,15 +289,11 @@ class Dataset:
         return index.astype(np.int64)
 
     def _find(self, tags: Any) -> IntArray:
-        wanted = np.asarray(tags, np.str_)
-        found = self._tag_index.find(wanted)
-        for tag in wanted[found < 0][:1]:
-            raise DataError(f"is not in {self._source.describe()}", place=sequence(tag))
-        return found
+        return self._tag_index.positions(tags)
 
     @cached_property
-    def _tag_index(self) -> TagIndex:
-        return TagIndex(self._source.tags(), self.name)
+    def _tag_index(self) -> TagLookup:
+        return TagLookup(self._source)
 
     def __getstate__(self) -> dict[str, Any]:
         remade = ("_view", "_order", "_tag_index")

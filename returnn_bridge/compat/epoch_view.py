@@ -15,6 +15,7 @@ from returnn_bridge.pipes.chain import Chain
 from returnn_bridge.pipes.layout import lay_out
 from returnn_bridge.pipes.mapped import MappedSource
 from returnn_bridge.pipes.running import Reader
+from returnn_bridge.sources.by_epoch import FRACTION
 
 
 class PlannedView:
@@ -47,6 +48,9 @@ class PlannedView:
     def fields(self) -> Mapping[str, Field]:
         return self.plan.source.fields
 
+    def fraction(self, position: int) -> float | None:
+        return (position + 1) / max(len(self.plan), 1)
+
     def _rows(self, position: int, count: int) -> Plan:
         if not self.has(position):
             raise IndexError(f"position {position} is outside the {len(self.plan)} of this epoch")
@@ -61,14 +65,14 @@ class StreamedView:
     def __init__(self, samples: Iterator[Sample]):
         self._samples = samples
         self._first = 0
-        self._held: deque[Sample] = deque()
+        self._held: deque[tuple[Sample, float]] = deque()
 
     def has(self, position: int) -> bool:
         while self._first + len(self._held) <= position:
             sample = next(self._samples, None)
             if sample is None:
                 return False
-            self._held.append(sample)
+            self._held.append((sample, sample.pop(FRACTION, -1.0)))
         return position >= 0
 
     def release(self, position: int) -> None:
@@ -84,7 +88,12 @@ class StreamedView:
             )
         if not self.has(position):
             raise IndexError(f"position {position} is past the end of this epoch")
-        return self._held[position - self._first]
+        return self._held[position - self._first][0]
+
+    def fraction(self, position: int) -> float | None:
+        self.sample(position)
+        found = self._held[position - self._first][1]
+        return None if found < 0 else float(found)
 
     def tag(self, position: int) -> str:
         return str(self.sample(position)[TAG])

@@ -15,10 +15,12 @@ from returnn_bridge.core.source import Source
 from returnn_bridge.core.stage import Context, Stage
 from returnn_bridge.core.stream import Stream
 from returnn_bridge.core.types import PathLike
+from returnn_bridge.pipes.chain import Chain
 from returnn_bridge.planning.epoch_parts import PartitionEpoch, RepeatEpoch, WholeEpochStage
 from returnn_bridge.planning.filtering import FilterTags, UniqueTags
 from returnn_bridge.planning.order import Order
 from returnn_bridge.planning.orderings import Ordering
+from returnn_bridge.sources.sort_lengths import SortedBy, TagLengths
 from returnn_bridge.sources.tag_lists import sorted_tags
 
 WRAP_LIVE = (
@@ -104,7 +106,19 @@ class OrderOptions:
         defaults = vars(OrderOptions())
         return [n for n in defaults if n not in inherited and getattr(self, n) != defaults[n]]
 
-    def stages(self, corpus: Source | Stream) -> list[Stage]:
+    def seed_of(self, epoch: int) -> int:
+        """RETURNN's seed for an epoch."""
+        if self.fixed_random_seed is not None:
+            return self.fixed_random_seed
+        return (epoch - 1) // self.partition_epoch + 1 + self.random_seed_offset
+
+    def chain(self, corpus: Source | Stream) -> Chain:
+        if self.seq_order_seq_lens_file is not None:
+            source = corpus if isinstance(corpus, Source) else corpus.random_access()
+            corpus = SortedBy(source, TagLengths(self.seq_order_seq_lens_file))
+        return Chain(corpus).then(*self._stages(corpus))
+
+    def _stages(self, corpus: Source | Stream) -> list[Stage]:
         stages: list[Stage] = []
         offset, fixed = self.random_seed_offset, self.fixed_random_seed
         if (offset or fixed is not None) and isinstance(corpus, Source) and corpus.is_random:

@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from returnn_bridge.compat.dataset import Dataset
 from returnn_bridge.core.checks import known_keys
-from returnn_bridge.core.derived import WrapperSource
 from returnn_bridge.core.errors import ConfigError, DataError, sequence
-from returnn_bridge.core.fields import Field
 from returnn_bridge.core.memory import RowsSource
 from returnn_bridge.core.rows import Rows
-from returnn_bridge.core.source import Source
 from returnn_bridge.core.types import DATA, TAG
+from returnn_bridge.sources.renamed import Renamed, with_dims
 
 
 class StaticDataset(Dataset):
@@ -46,32 +41,9 @@ class StaticDataset(Dataset):
         dims = {"classes": output_dim} if isinstance(output_dim, int) else dict(output_dim or {})
         known_keys("output_dim", dims, keys)
         dims = {DATA: input_dim, **dims}
-        super().__init__(_WithClasses(RowsSource(Rows.from_samples(samples)), dims), **kwargs)
+        stored = RowsSource(Rows.from_samples(samples))
+        fields = with_dims("StaticDataset", stored.fields, dims)
+        super().__init__(Renamed(stored, {key: key for key in keys}, fields), **kwargs)
 
     def get_target_list(self) -> list[str]:
         return super().get_target_list() if self._target_list is None else list(self._target_list)
-
-
-class _WithClasses(WrapperSource):
-    """Integer keys of one axis are sparse, with the declared number of classes."""
-
-    def __init__(self, inner: Source, dims: Mapping[str, Any]):
-        super().__init__(inner)
-        self._fields = dict(inner.fields)
-        for key, field in inner.fields.items():
-            if dims.get(key) is None:
-                continue
-            dim = int(np.ravel(dims[key])[0])
-            if len(field.shape) <= 1 and field.dtype.startswith(("int", "uint")):
-                self._fields[key] = replace(field, classes=dim)
-            elif len(field.shape) > 1 and field.shape[-1] not in (None, dim):
-                raise ConfigError(
-                    f"StaticDataset: {key!r} is {field}, but its dim is given as {dim}"
-                )
-
-    @property
-    def fields(self) -> Mapping[str, Field]:
-        return self._fields
-
-    def describe(self) -> str:
-        return self.inner.describe()

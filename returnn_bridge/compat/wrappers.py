@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -18,13 +18,13 @@ from returnn_bridge.compat.callbacks import (
     current_plan,
     passes_of,
 )
+from returnn_bridge.compat.children import is_planned
 from returnn_bridge.compat.dataset import Dataset
 from returnn_bridge.core.derived import PlanSource, WrapperSource
 from returnn_bridge.core.source import Source
-from returnn_bridge.core.stage import Context
 from returnn_bridge.core.types import Sample
 from returnn_bridge.pipes.chain import Chain
-from returnn_bridge.planning.positions import Positions
+from returnn_bridge.planning.positions import Positions, with_positions
 from returnn_bridge.sources.returnn_live import LiveStream, optional
 
 
@@ -49,15 +49,17 @@ class ReturnnDatasetIterDataPipe(ReturnnPipe):
                 stacklevel=2,
             )
         passes = passes_of(callback, dataset)
-        plannable = isinstance(dataset, Dataset) and isinstance(dataset._corpus, Source)
-        if passes is not None:
-            # The callback only picks a number, which all workers and ranks can agree on.
-            chain = dataset._chain.then(Positions()) if plannable else Chain(_Positioned(dataset))
-            listener = EpochListener(partial(_follow, callback, plannable))
-            super().__init__(chain, passes, listener)
+        own = dataset._chain if isinstance(dataset, Dataset) else None
+        chain = Chain(_Positioned(dataset), sharding=None if own is None else own.sharding)
+        if passes is None:
+            if own is not None and is_planned(dataset):
+                chain = replace(chain, origin=_CurrentOrder(dataset))
+            super().__init__(replace(chain, reset_callback=WithoutArguments(callback)))
             return
-        chain = Chain(_CurrentOrder(dataset) if plannable else _Positioned(dataset))
-        super().__init__(replace(chain, reset_callback=WithoutArguments(callback)))
+        # The callback only picks a number, which all workers and ranks can agree on.
+        direct = own is not None and isinstance(own.origin, Source)
+        chain = dataset._chain.then(Positions()) if direct else chain
+        super().__init__(chain, passes, EpochListener(partial(_follow, callback, direct)))
 
     def __len__(self) -> int:
         if self._chain.reset_callback is not None and self._running is None:
@@ -69,11 +71,13 @@ class _CurrentOrder(WrapperSource):
     """One of our datasets, in whatever order it has been put."""
 
     def __init__(self, dataset: Dataset):
-        super().__init__(dataset._source)
+        super().__init__(cast(Source, dataset._chain.origin))
         self.wrapped = dataset
 
     def walk(self) -> Iterator[Any]:
         yield self
+        # The callback gets to the dataset alone, whatever that wraps.
+        yield from (origin for origin in self.inner.walk() if origin.wrapped is None)
 
     def for_epoch(self, epoch: int, seed: int) -> Source:
         if self.wrapped.epoch is None and self.wrapped._explicit_order is None:
@@ -83,7 +87,7 @@ class _CurrentOrder(WrapperSource):
                 stacklevel=2,
             )
         plan = current_plan(self.wrapped)
-        return PlanSource(Positions(self.wrapped.epoch or -1).apply(plan, Context()))  # type: ignore[arg-type]
+        return PlanSource(with_positions(plan, self.wrapped.epoch or -1, len(plan)))
 
     def describe(self) -> str:
         return self.inner.describe()
@@ -94,14 +98,13 @@ class _Positioned(LiveStream):
 
     def sample(self, position: int) -> Sample:
         dataset, sample = self.wrapped, super().sample(position)
-        fraction = optional(dataset, "get_complete_frac", position, allow_only_lr_suitable=True)
         places = {
             "seq_idx": position,
             "epoch": optional(dataset, "epoch"),
             "num_seqs": optional(dataset, "num_seqs"),
         }
         sample.update({key: np.int64(-1 if n is None else n) for key, n in places.items()})
-        sample["complete_frac"] = np.float32(-1 if fraction is None else fraction)
+        sample["complete_frac"] = np.float32(self.fraction(position))
         return sample
 
 

@@ -10,15 +10,10 @@ import numpy as np
 from returnn_bridge.core.plan import Plan
 from returnn_bridge.core.stage import Context, Stage, Unfinished
 
-POSITION_KEYS = ("seq_idx", "epoch", "num_seqs", "complete_frac")
-
 
 @dataclass(frozen=True)
 class Positions(Stage):
     """After reading, the epoch's size is not known: ``num_seqs`` and ``complete_frac`` are -1."""
-
-    #: In place of the pass's epoch.
-    epoch: int | None = None
 
     def length_keys(self) -> Sequence[str]:
         return ()
@@ -28,14 +23,22 @@ class Positions(Stage):
         return None
 
     def apply(self, plan: Plan, context: Context) -> Plan | Unfinished:
-        size, known = len(plan), context.window is None
-        fraction = np.arange(1, size + 1) / max(size, 1) if known else np.full(size, -1)
-        done = plan.with_extras(
-            seq_idx=np.arange(context.note, context.note + size),
-            epoch=np.broadcast_to(np.int64(self.epoch or context.pass_epoch), size),
-            num_seqs=np.broadcast_to(np.int64(size if known else -1), size),
-            complete_frac=fraction.astype(np.float32),
-        )
+        size = len(plan) if context.window is None else None
+        done = with_positions(plan, context.pass_epoch, size, context.note)
         if context.final:
             return done
-        return Unfinished(done, np.zeros(0, np.int64), context.note + size)
+        return Unfinished(done, np.zeros(0, np.int64), context.note + len(plan))
+
+
+def with_positions(plan: Plan, epoch: int, size: int | None, first: int = 0) -> Plan:
+    """The rows as those from ``first`` on, in an epoch of ``size``."""
+    positions = np.arange(first, first + len(plan))
+    fraction = np.full(len(plan), -1, np.float32)
+    if size:
+        np.divide(positions + 1, size, out=fraction, casting="same_kind")
+    return plan.with_extras(
+        seq_idx=positions,
+        epoch=np.broadcast_to(np.int64(epoch), len(plan)),
+        num_seqs=np.broadcast_to(np.int64(-1 if size is None else size), len(plan)),
+        complete_frac=fraction,
+    )

@@ -54,6 +54,11 @@ class LiveStream(Stream):
     def sample(self, position: int) -> Sample:
         return _sample_at(self.wrapped, position)
 
+    def fraction(self, position: int) -> float:
+        """How much of the epoch is done with this sequence; -1 if the dataset cannot tell."""
+        found = optional(self.wrapped, "get_complete_frac", position, allow_only_lr_suitable=True)
+        return -1.0 if found is None else float(found)
+
     def _from(self, first: int) -> Iterator[Sample]:
         positions = itertools.takewhile(self.wrapped.is_less_than_num_seqs, itertools.count(first))
         return map(self.sample, positions)
@@ -108,7 +113,7 @@ class LiveCorpus(Source):
         if not self._direct:
             return super().__getitem__(position)
         found = self.wrapped.get_corpus_seq(range(self._size)[position])
-        return {**{k: _plain(v) for k, v in found.features.items()}, TAG: str(found.seq_tag)}
+        return {**{k: plain_value(v) for k, v in found.features.items()}, TAG: str(found.seq_tag)}
 
     def read(
         self, index: IntArray, keys: Sequence[str] | None = None, seeds: IntArray | None = None
@@ -146,6 +151,13 @@ def optional(dataset: Any, name: str, *args: Any, **kwargs: Any) -> Any:
         return None
 
 
+def live_fields(dataset: Any) -> dict[str, Field]:
+    """What the first sequence suggests."""
+    dataset.init_seq_order(epoch=1)
+    sample = _sample_at(dataset, 0) if dataset.is_less_than_num_seqs(0) else {}
+    return with_classes({k: Field.of(v) for k, v in sample.items() if k != TAG}, dataset)
+
+
 def with_classes(fields: Mapping[str, Field], dataset: Any) -> dict[str, Field]:
     """The fields, with the class counts and labels that the dataset declares."""
     labels = getattr(dataset, "labels", None) or {}
@@ -159,12 +171,12 @@ def with_classes(fields: Mapping[str, Field], dataset: Any) -> dict[str, Field]:
 
 def _sample_at(dataset: Any, position: int) -> Sample:
     dataset.load_seqs(position, position + 1)
-    sample = {key: _plain(dataset.get_data(position, key)) for key in dataset.get_data_keys()}
+    sample = {key: plain_value(dataset.get_data(position, key)) for key in dataset.get_data_keys()}
     sample[TAG] = str(dataset.get_tag(position))
     return sample
 
 
-def _plain(value: Any) -> Any:
+def plain_value(value: Any) -> Any:
     """RETURNN keeps a string as an array without axes."""
     if isinstance(value, np.ndarray) and not value.ndim and value.dtype.kind in "UO":
         return value.item()

@@ -38,14 +38,16 @@ class TagLengths:
 
 
 class SortedBy(WrapperSource):
-    """``inner`` with other sorting lengths: an array, or a file's by tag."""
+    """``inner`` with other sorting lengths: an array, a file's by tag, or another source's."""
 
-    def __init__(self, inner: Source, lengths: IntArray | TagLengths):
+    def __init__(self, inner: Source, lengths: IntArray | TagLengths | Source):
         super().__init__(inner)
         self._given = lengths
         self._found: IntArray | None = None
 
-    def sort_lengths(self) -> IntArray:
+    def sort_lengths(self) -> IntArray | None:
+        if isinstance(self._given, Source):
+            return self._given.sort_lengths()
         if not isinstance(self._given, TagLengths):
             return self._given
         if self._found is None:
@@ -57,7 +59,8 @@ class SortedBy(WrapperSource):
         return self if inner is self.inner else SortedBy(inner, self._given)
 
     def fingerprint(self) -> str:
-        return digest(self.inner.fingerprint(), self.sort_lengths())
+        own = None if isinstance(self._given, Source) else self.sort_lengths()
+        return digest(self.inner.fingerprint(), own)
 
     def describe(self) -> str:
         return self.inner.describe()

@@ -182,7 +182,9 @@ def test_a_spent_generator_is_no_empty_epoch(wrap):
         numbers(pipe)
 
 
-@pytest.mark.parametrize("x", [3, None, {1, 2}, b"bytes", Ramps, {"files": 3}, lambda size: [size]])
+@pytest.mark.parametrize(
+    "x", [3, None, {1, 2}, b"bytes", Ramps, {"class": 3, "a": None}, lambda size: [size]]
+)
 def test_other_things_are_refused(x):
     with pytest.raises(rb.ConfigError):
         rb.pipe(x)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import returnn_bridge as rb
@@ -17,6 +17,8 @@ ORDERINGS = [
     *["random", "random:2", "random_sample", "random_sample:2"],
     *[kind + bins for kind in KINDS for bins in ("", ":1", ":5", ":.7", ":.100", ":4:2", ":50")],
 ]
+# RETURNN cannot read an epoch that has more bins than sequences.
+orderings = st.sampled_from([ordering for ordering in ORDERINGS if not ordering.endswith(":50")])
 parts = st.sampled_from([{}, {"partition_epoch": 2}, {"partition_epoch": 5}, {"repeat_epoch": 2}])
 
 
@@ -55,7 +57,7 @@ def test_orderings(config, ordering, options):
     expected = []
     for epoch in range(1, 8):
         theirs.init_seq_order(epoch)
-        expected.append([f"utt-{index}" for index in theirs.get_current_seq_order()])
+        expected.append([f"utt-{int(index)}" for index in theirs.get_current_seq_order()])
     ours = rb.pipe({**config, "seq_ordering": ordering, **options})
     native = rb.pipe(config["files"]).order(ordering, **options)
     for pipe in (ours, native):
@@ -64,7 +66,7 @@ def test_orderings(config, ordering, options):
 
 @given(
     count=st.integers(6, 60),
-    ordering=st.sampled_from(ORDERINGS),
+    ordering=orderings,
     parts=parts,
     offset=st.integers(0, 3),
     fixed=st.none() | st.integers(1, 5),
@@ -93,9 +95,9 @@ def test_files_of_tags_and_lengths_and_a_function(config, tmp_path, monkeypatch)
     both(lambda names: epochs(samples_of(names, config, **options), 4))
 
 
-@settings(max_examples=60)
+@settings(max_examples=100, phases=[Phase.generate])
 @given(
-    ordering=st.sampled_from(ORDERINGS),
+    ordering=orderings,
     parts=parts,
     least=limits(0, 4),
     most=limits(7, 12),
