@@ -114,12 +114,14 @@ class FileFrames(StoredFrames):
             return super().padded(starts, lengths, width, fill)
         try:
             # Whole rows are copied; what follows a sequence in the file is then overwritten.
-            rows = self.file.gather(self._positions(starts), row_bytes)
+            rows = self.file.gather(starts, row_bytes, self.offset, self.frame_bytes)
         except IndexError:  # a row would reach past the end of the file
             return super().padded(starts, lengths, width, fill)
         except DataError as error:
             raise self._placed(error, starts[lengths.argmax()]) from error
-        out = self._native(rows).reshape(len(starts), width, *self.frame_shape)
+        out: Array = np.ndarray((len(starts), width, *self.frame_shape), self.dtype, rows)
+        if self.swapped:
+            out.byteswap(inplace=True)
         fill_tails(out, lengths, fill)
         return out
 
@@ -135,16 +137,13 @@ class FileFrames(StoredFrames):
         if self._are_short(lengths):
             out[expand_runs(places, lengths)] = self._gather(starts, lengths)
         else:
-            self._read_runs(self._positions(starts), lengths, out, places)
+            positions = self.offset + starts.astype(np.int64) * self.frame_bytes
+            self._read_runs(positions, lengths, out, places)
 
     def _gather(self, starts: IntArray, lengths: IntArray) -> Array:
-        frames = self.file.gather(self._positions(expand_runs(starts, lengths)), self.frame_bytes)
+        size = self.frame_bytes
+        frames = self.file.gather(expand_runs(starts, lengths), size, self.offset, size)
         return self._native(frames).reshape(len(frames), *self.frame_shape)
-
-    def _positions(self, frames: IntArray) -> IntArray:
-        positions: IntArray = np.multiply(frames, self.frame_bytes, dtype=np.int64)
-        positions += self.offset
-        return positions
 
     def _are_short(self, lengths: IntArray) -> bool:
         if len(lengths) <= FEW_RUNS or not self.frame_bytes:

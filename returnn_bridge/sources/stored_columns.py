@@ -197,7 +197,7 @@ class StridedRows(RowColumn):
         self.layout = (shape, dtype, offset, strides)
 
     def take(self, index: IntArray) -> Array:
-        return self.file.copy_mapped(*self.layout, index)
+        return self.file.copy_mapped(self.layout, index)
 
 
 class ColumnSource(Source):

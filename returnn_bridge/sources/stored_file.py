@@ -9,7 +9,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from returnn_bridge.core.errors import DataError
 from returnn_bridge.core.types import Array, IntArray, PathLike
 
 T = TypeVar("T")
+#: Shape, dtype, byte offset and strides of an array in a file.
+Layout: TypeAlias = tuple[tuple[int, ...], Any, int, tuple[int, ...]]
 
 
 class HandlePool(Generic[T]):
@@ -48,6 +50,14 @@ class _Handle:
     def __init__(self, path: str):
         self.descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.descriptor).atexit = False
+        self.arrays: dict[Layout, Array] = {}
+
+    def map(self, layout: Layout) -> Array:
+        if len(self.arrays) > 256:
+            self.arrays.clear()
+        shape, dtype, offset, strides = layout
+        array = self.arrays[layout] = np.ndarray(shape, dtype, self.mapping, offset, strides)
+        return array
 
     @cached_property
     def mapping(self) -> Array:
@@ -100,25 +110,23 @@ class StoredFile:
             raise self._unreadable(error) from error
         self._check(handle)
 
-    def gather(self, positions: IntArray, size: int) -> Array:
-        """``size`` bytes from each position, as opaque items. IndexError past the file's end."""
-        return self.copy_mapped((max(self.size - size + 1, 0),), f"V{size}", 0, (1,), positions)
+    def gather(self, index: IntArray, size: int, offset: int = 0, step: int = 1) -> Array:
+        """``size`` bytes from each position ``offset + index * step``, as opaque items.
 
-    def copy_mapped(
-        self,
-        shape: tuple[int, ...],
-        dtype: Any,
-        offset: int,
-        strides: tuple[int, ...],
-        index: IntArray,
-    ) -> Array:
+        IndexError if one reaches past the file's end.
+        """
+        count = max((self.size - offset - size) // step + 1, 0)
+        return self.copy_mapped(((count,), f"V{size}", offset, (step,)), index)
+
+    def copy_mapped(self, layout: Layout, index: IntArray) -> Array:
         """A copy of entries ``index`` of the array that lies in the file with this layout."""
-        handle = self._handle()
         try:
+            handle = _HANDLES.get(self, self._open)
             # Touching a mapped page that was cut off would end the process.
             if os.lseek(handle.descriptor, 0, os.SEEK_END) != self.size:
                 self._check(handle)
-            copy: Array = np.ndarray(shape, dtype, handle.mapping, offset, strides)[index]
+            array = handle.arrays.get(layout)
+            copy: Array = (handle.map(layout) if array is None else array)[index]
         except OSError as error:
             raise self._unreadable(error) from error
         self._check(handle)
