@@ -76,9 +76,9 @@ class AudioSource(WrapperSource):
         frames = ChainedFrames([ArrayFrames(array) for array in arrays])
         return Ragged(frames, frames.offsets[:-1], lengths)
 
-    def _clip(self, row: int, tag: str, seed: int) -> tuple[Array, int]:
+    def _clip(self, row: int, tag: str, seed: int, space: Array | None = None) -> tuple[Array, int]:
         try:
-            audio, rate = decode(self.clips.encoded(row), self.clips.span(row))
+            audio, rate = decode(self.clips.encoded(row), self.clips.span(row), space)
             self._check_length(row, len(audio), rate)
             audio, new_rate = self._channels_of(audio), self.options.sample_rate or rate
             audio = resample(audio, rate, new_rate)
@@ -244,6 +244,12 @@ class _PendingClips(Frames):
 
     def copy_runs(self, starts: IntArray, lengths: IntArray, out: Array, places: IntArray) -> None:
         for clip, runs in group_by(np.searchsorted(self.offsets[1:-1], starts, side="right")):
-            frames, _ = self.source._clip(*self.clips[clip])
-            own = ArrayFrames(frames)
-            own.copy_runs(starts[runs] - self.offsets[clip], lengths[runs], out, places[runs])
+            space = None
+            whole = lengths[runs].tolist() == [self.offsets[clip + 1] - self.offsets[clip]]
+            if whole and out.dtype == self.dtype and out.flags.c_contiguous:
+                space = out[places[runs[0]] :][: lengths[runs[0]]]
+            frames, _ = self.source._clip(*self.clips[clip], space)
+            # Samples that were only changed in place are where they belong already.
+            if space is None or not np.may_share_memory(frames, space):
+                own = starts[runs] - self.offsets[clip]
+                ArrayFrames(frames).copy_runs(own, lengths[runs], out, places[runs])

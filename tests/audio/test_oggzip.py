@@ -102,6 +102,23 @@ def test_batches_are_planned_from_headers_and_equal_in_threads_and_workers(tmp_p
             assert ours["data"].equal(theirs["data"])
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"features": "raw", "preemphasis": 0.9},
+        {"features": "raw", "norm_mean": 0.5, "num_channels": 1},
+        {"sample_rate": 8001, "channel": 0},
+        {"features": "mfcc", "join_frames": 2},
+    ],
+)
+def test_values_do_not_depend_on_whether_lengths_are_known(tmp_path, options):
+    source = rb.open_source(corpus(tmp_path / "c.zip")[0], **options)
+    before = [sample["data"] for sample in source]
+    assert source.lengths("data").tolist() == [len(data) for data in before]
+    for sample, data in zip(source, before, strict=True):
+        np.testing.assert_array_equal(sample["data"], data, strict=True)
+
+
 def test_chunks_hold_the_clips_samples(tmp_path):
     path, entries, waves = corpus(tmp_path / "c.zip")
     expected = [

@@ -20,7 +20,8 @@ RATE = 16_000
 CLIPS = 600
 BATCH_SECONDS = 160
 ORDER = "laplace:.1000"
-RAW = {"features": "raw"}
+RAW = {"features": "raw", "peak_normalization": False}
+NORMALISED = {"features": "raw"}
 LOG_MEL = {"features": "log_mel_filterbank", "num_feature_filters": 80}
 
 
@@ -29,6 +30,10 @@ def raw_audio(run: Run) -> None:
     ours, returnn, limit = _time_all(run, RAW)
     run.report("against RETURNN", returnn / ours)
     run.report("share of the limit", 100 * limit / ours, "%", at_least=90)
+    path = _corpus(run)
+    run.time(
+        "returnn_bridge, with peak normalisation", lambda: drain(_our_batches(path, NORMALISED, 0))
+    )
     _compare_with_lhotse(run, ours, RAW)
 
 
@@ -66,7 +71,7 @@ def _time_all(run: Run, audio: dict[str, Any], threads: int = 0) -> tuple[float,
 
 
 def _frames_per_batch(audio: dict[str, Any]) -> int:
-    return BATCH_SECONDS * (RATE if audio is RAW else 100)
+    return BATCH_SECONDS * (100 if audio is LOG_MEL else RATE)
 
 
 def _our_batches(path: Path, audio: dict[str, Any], threads: int) -> Iterator[Any]:

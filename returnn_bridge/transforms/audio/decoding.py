@@ -85,8 +85,13 @@ def _closing_granule(head: bytes, tail: bytes) -> int | None:
     return granule if whole and closes else None
 
 
-def decode(encoded: Encoded, span: tuple[float, float] | None = None) -> tuple[Array, int]:
-    """Float32 samples as ``[time, channels]``, and their rate. ``span`` is in seconds."""
+def decode(
+    encoded: Encoded, span: tuple[float, float] | None = None, space: Array | None = None
+) -> tuple[Array, int]:
+    """Float32 samples as ``[time, channels]``, and their rate.
+
+    ``span`` is in seconds. The samples go into ``space`` if that has just their shape.
+    """
     with _opened(encoded) as reader:
         exact = _states_its_length(reader, encoded)
         start, stop = 0, reader.frames
@@ -95,7 +100,10 @@ def decode(encoded: Encoded, span: tuple[float, float] | None = None) -> tuple[A
         entry = _entry_before(start, reader)
         if entry:
             reader.seek(entry)
-        samples = _read(reader, stop - entry)[start - entry :]
+        if space is not None and entry == start and space.shape == (stop - start, reader.channels):
+            samples = reader.read(out=space)
+        else:
+            samples = _read(reader, stop - entry)[start - entry :]
         if exact and len(samples) < stop - start:
             raise DataError(
                 f"the audio is cut short or damaged: {len(samples)} of {stop - start} samples read"
