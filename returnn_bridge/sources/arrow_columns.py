@@ -19,6 +19,8 @@ from returnn_bridge.core.ragged import Ragged
 from returnn_bridge.core.types import Array, IntArray
 
 _OFFSET_LIMIT = 2**31 - 1
+# So little text is quicker converted once than taken from Arrow for each batch.
+_FEW_TEXT_BYTES = 16 << 10
 
 
 def field_of(kind: pa.DataType) -> Field:
@@ -53,6 +55,8 @@ class ArrowColumn:
         self._regular = _regular(self.array, field) if self._has_numbers else None
         if isinstance(self._regular, Ragged):
             self.nbytes += 16 * len(self.array)
+        elif field.dtype == "str" and self.nbytes <= _FEW_TEXT_BYTES:
+            self._regular = object_array(self.array.to_pylist())
 
     def take(self, rows: IntArray) -> Column:
         if self._regular is not None:

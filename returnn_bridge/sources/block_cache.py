@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import os
 import threading
 import uuid
@@ -190,5 +191,6 @@ class _Blocks:
             self.size -= self.entries.pop(key).size
 
 
+@functools.lru_cache(maxsize=_MOST_BLOCKS)
 def _file_name(key: Key) -> str:
     return f"{key[0]}-{digest(key[1])}"

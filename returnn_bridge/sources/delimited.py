@@ -58,11 +58,24 @@ class Sheet:
             return pc.equal(pc.utf8_lower(cells), "true")
         if decimal is None and self.delimiter == ";":
             decimal = self._decimal_mark(number, cells)
-        if decimal == ",":
-            cells = pc.replace_substring(pc.replace_substring(cells, ".", "?"), ",", ".")
+        if decimal is not None:
+            cells = _with_decimal_point(cells, decimal)
+        if _all_match(cells, _WHOLE):
+            return cells.cast(pa.int64())
         if _all_match(cells, f"{_REAL}|{_SPECIAL}") and not _all_match(cells, _SPECIAL):
             return cells.cast(pa.float64())
+        self._warn_if_nearly_numbers(number, cells)
         return text
+
+    def _warn_if_nearly_numbers(self, number: int, cells: pa.Array) -> None:
+        share = pc.mean(_matches(cells, rf"{_REAL}|-?\d+,\d+")).as_py()
+        if share > 0.5 and not _all_match(cells, r"\d+"):
+            row = pc.index(_matches(cells, _REAL), False).as_py()
+            log.warning(
+                "%s: line %d: the column %r is read as text, since %.40r is no plain number; "
+                "correct it, or pass decimal= or text_columns=",
+                *(self.path, self.lines[row], self.names[number], self.columns[number][row]),
+            )
 
     def _decimal_mark(self, number: int, cells: pa.Array) -> str:
         # Where spreadsheets separate by semicolons, either mark may also group thousands.
@@ -205,5 +218,19 @@ def _filled_width(cells: Sequence[str]) -> int:
     return next((at + 1 for at in reversed(range(len(cells))) if cells[at].strip()), 0)
 
 
+def _with_decimal_point(cells: pa.Array, decimal: str) -> pa.Array:
+    """Numbers as programs write them, without marks between thousands."""
+    mark = "[.'\u00a0\u202f ]" if decimal == "," else "[,'\u00a0\u202f ]"
+    is_grouped = _matches(cells, rf"-?[1-9]\d{{0,2}}({mark}\d{{3}})+([{decimal}]\d+)?")
+    cells = pc.if_else(is_grouped, pc.replace_substring_regex(cells, mark, ""), cells)
+    if decimal == ".":
+        return cells
+    return pc.replace_substring(pc.replace_substring(cells, ".", "?"), ",", ".")
+
+
+def _matches(cells: pa.Array, pattern: str) -> pa.Array:
+    return pc.match_substring_regex(cells, f"^({pattern})$")
+
+
 def _all_match(cells: pa.Array, pattern: str) -> bool:
-    return bool(pc.all(pc.match_substring_regex(cells, f"^({pattern})$")).as_py())
+    return bool(pc.all(_matches(cells, pattern)).as_py())

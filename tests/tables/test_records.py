@@ -81,6 +81,18 @@ def test_a_mark_that_may_group_thousands_needs_an_option(tmp_path):
     with pytest.raises(rb.DataError, match="a.csv: line 3: '1,234'.*decimal="):
         rb.pipe(path)
     assert rb.open_source(path, decimal=",")[1]["size"] == 1.234
+    assert rb.open_source(path, decimal=".")[1]["size"] == 1234
+    path = saved(tmp_path, "b.csv", "a;b\n1.234,5;1\u00a0200\n2;3\n")
+    assert untagged(rb.pipe(path)) == [{"a": 1234.5, "b": 1200}, {"a": 2, "b": 3}]
+
+
+def test_a_stray_word_among_numbers_is_reported(tmp_path, caplog):
+    path = saved(tmp_path, "a.csv", "id,size\n01,1.5\n20,n/a\n30,2\n")
+    assert rb.open_source(path)[0]["size"] == "1.5"
+    (message,) = caplog.messages
+    assert "a.csv: line 3: the column 'size' is read as text, since 'n/a'" in message
+    rb.open_source(saved(tmp_path, "b.tsv", "id\tsize\na\t1,5\n"))
+    assert "'1,5' is no plain number" in caplog.text
 
 
 @pytest.mark.parametrize(
