@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +21,8 @@ from returnn_bridge.pipes.collation import Collate
 from returnn_bridge.pipes.datapipe import Pipe
 from returnn_bridge.pipes.layout import lay_out
 
+_OF_THE_FIRST: tuple[str, ...] = ("epoch", "num_seqs")
+
 
 @dataclass(frozen=True)
 class ReturnnCollate(Collate):
@@ -28,9 +30,9 @@ class ReturnnCollate(Collate):
 
     packing: Mapping[str, Any] | None = None
 
-    def collate(self, rows: Rows, tally: Counter[str]) -> dict[str, Any]:
+    def collate(self, rows: Rows, tally: defaultdict[str, int]) -> dict[str, Any]:
         columns: dict[str, Any] = dict(rows.columns)
-        shared = {k: np.array(columns.pop(k)[0]) for k in ("epoch", "num_seqs") if k in columns}
+        shared = {key: np.array(columns.pop(key)[0]) for key in _OF_THE_FIRST if key in columns}
         if "complete_frac" in columns:
             shared["complete_frac"] = np.array(columns.pop("complete_frac").max())
         rows = Rows(rows.tags, columns)
@@ -65,7 +67,7 @@ def collate_batch(
         for own in (packing.get("per_key") or {}).values():
             known_keys("packing's per_key", own, ("gap", "align", "packed"))
     rows = Rows.from_samples([as_sample(sample, row) for row, sample in enumerate(batch)])
-    collated = ReturnnCollate(packing=packing).collate(rows, Counter())
+    collated = ReturnnCollate(packing=packing).collate(rows, defaultdict(int))
     if TAG not in batch[0]:
         del collated[TAG]
     return collated

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import heapq
-import numbers
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -46,6 +45,9 @@ class CombinedDataset(Combinator):
     Beside the usual orderings, ``random_dataset`` and ``interleave`` keep each child's own order.
     """
 
+    _declared: Mapping[str, Field]
+    _dims: Mapping[str, Any]
+
     def __init__(
         self,
         datasets: Mapping[str, Any],
@@ -62,8 +64,8 @@ class CombinedDataset(Combinator):
         self._streams = _streams_by_child(data_map, datasets)
         self.datasets = {n: make_child(datasets[n], options, sharded=False) for n in self._streams}
         self._sizes = _checked_sizes(sampling_sizes, list(self.datasets))
-        self._noise = interleave_gumbel_scale or 0.0
-        if not isinstance(self._noise, numbers.Real) or self._noise < 0:
+        self._noise: Any = interleave_gumbel_scale or 0.0
+        if not isinstance(self._noise, int | float) or self._noise < 0:
             raise ConfigError(f"interleave_gumbel_scale={self._noise!r} must be a number from 0 up")
         if self._noise and self._mixing != "interleave":
             raise ConfigError("interleave_gumbel_scale needs seq_ordering='interleave'")

@@ -74,8 +74,8 @@ class Dataset:
         self.epoch: int | None = None
         self._explicit_order: IntArray | None = None
         self._chain = self._make_chain()
-        stages = {type(stage) for stage in self._chain.stages}
-        if self.partition_epoch > 1 and FilterTags in stages:
+        kinds = {type(stage) for stage in self._chain.stages}
+        if self.partition_epoch > 1 and FilterTags in kinds:
             warnings.warn(
                 f"{self.name}: as in RETURNN, seq_list_filter_file applies after partition_epoch, "
                 "so the sub-epochs differ in size",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from torch.utils.data import MapDataPipe
@@ -58,11 +58,11 @@ class ReturnnDatasetFullMapDataPipe(_FeaturePipe):
     """Feature dicts by corpus index."""
 
     def __init__(self, returnn_dataset: Any):
+        # A chain only as a holder: it knows how to get lambdas into a spawned process.
         self._held = Chain(corpus_of(checked_arguments(returnn_dataset, None)[0]))
 
     def _current(self) -> Source:
-        source: Any = self._held.origin
-        return source  # type: ignore[no-any-return]
+        return cast(Source, self._held.origin)
 
 
 class ReturnnDatasetPerEpochMapDataPipe(_FeaturePipe):
@@ -92,7 +92,6 @@ class _Epochs:
         passes = passes_of(callback, dataset)
         self._counter = None if passes is None else passes.given
         self._first = 1 if passes is None else passes.upcoming()
-        # A chain only as a holder: it knows how to get lambdas into a spawned process.
         reset = _start_epoch if passes is not None else WithoutArguments(callback)
         self._held = Chain(LiveStream(dataset), reset_callback=reset)
         self._turn = SharedEpoch(0)

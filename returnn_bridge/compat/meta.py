@@ -47,6 +47,8 @@ class MetaDataset(Combinator):
     the tags of the child that supplies ``data``.
     """
 
+    _fields: Mapping[str, Field]
+
     def __init__(
         self,
         datasets: Mapping[str, Any],
@@ -86,8 +88,6 @@ class MetaDataset(Combinator):
         self._dims = data_dims or {}
         if data_dims or data_dtypes:
             self._fields = declared_fields("MetaDataset", self._fields, data_dims, data_dtypes)
-
-    _fields: Mapping[str, Field]
 
     def _owner(self, key: str) -> tuple[Any, str] | None:
         name, stream = self.data_map[key]

@@ -70,8 +70,10 @@ class PostprocessingDataset(Combinator):
             raise ConfigError("map_seq_stream_preserves_num_seqs has no effect with map_seq")
         ignored = [name for name in options.in_use() if name != "fixed_random_seed"]
         warn_ignored("PostprocessingDataset", ignored, "set that in its dataset")
-        self._function: Any = function("map_seq or map_seq_stream", map_seq or map_seq_stream)
+        self._function: Any = map_seq or map_seq_stream
+        function("map_seq or map_seq_stream", self._function)
         self._per_sequence = map_seq is not None
+        self._counted = (0, 0)
         self._keeps_count = self._per_sequence or (
             getattr(map_seq_stream, "preserves_num_seqs", False)
             if map_seq_stream_preserves_num_seqs is None
@@ -97,8 +99,6 @@ class PostprocessingDataset(Combinator):
         if self._counted[0] != self.epoch:
             self._counted = self.epoch, len(epoch_source(self._children[0], self.epoch, 0))
         return self._counted[1]
-
-    _counted = (0, 0)
 
     @cached_property
     def _fields(self) -> Mapping[str, Field]:

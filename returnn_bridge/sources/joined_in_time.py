@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -125,7 +126,8 @@ class JoinedInTime(Source):
             if self.fields[key].is_sequence and column.dtype.kind != "O":
                 return Ragged.from_offsets(column, offsets)
             groups = [part.tolist() for part in np.split(column, offsets[1:])[:-1]]
-            join = {"str": " ".join, "object": list}.get(self.fields[key].dtype, np.concatenate)
+            joins: dict[str, Any] = {"str": " ".join, "object": list}
+            join = joins.get(self.fields[key].dtype, np.concatenate)
             return object_array(list(map(join, groups)))
         stored = {name: c.lengths for name, c in rows.columns.items() if isinstance(c, Ragged)}
         lengths = self.seams.lengths(key, stored, followed)

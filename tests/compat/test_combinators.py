@@ -385,10 +385,7 @@ def test_nested_combinators_reach_spawned_workers_and_resume(a, b):
 
 
 @pytest.mark.parametrize("kind", ["Concat", "MultiEpoch", "Variable", "Postprocessing"])
-@pytest.mark.parametrize(
-    "option", [{"partition_epoch": 2}, {"_num_shards": 2, "_shard_index": 1}], ids=str
-)
-def test_a_parents_own_options(a, kind, option):
+def test_a_parents_own_options(a, kind):
     child = {**a, "seq_ordering": "random"}
     own = {
         "Concat": {"datasets": [child, child]},
@@ -396,11 +393,12 @@ def test_a_parents_own_options(a, kind, option):
         "Variable": {"get_dataset": lambda **_: child},
         "Postprocessing": {"dataset": child, "map_seq": stamp},
     }[kind]
-    config = {"class": f"{kind}Dataset", **own, **option}
-    if "partition_epoch" in option:
-        with pytest.warns(UserWarning, match="ignores partition_epoch"):
-            compat.init_dataset(config)
-    agree(config)
+    config = {"class": f"{kind}Dataset", **own}
+    with pytest.warns(UserWarning, match="ignores partition_epoch"):
+        dataset = agree({**config, "partition_epoch": 2})
+    dataset.set_sharding(num_shards=2, shard_index=1)
+    shards = tags(rb.pipe({**config, "_num_shards": 2})) + tags(rb.pipe(dataset))
+    assert sorted(shards) == sorted(tags(rb.pipe(config)))
 
 
 @pytest.mark.parametrize("listed", [False, True])
