@@ -48,6 +48,7 @@ def text_lines(run: Run) -> None:
     import returnn_bridge as rb
     from returnn_bridge import compat
 
+    _ = rb.Loader, rb.pipe, compat.LmDataset, compat.BatchingIterDataPipe  # imports are not timed
     corpus = run.made("lines.txt", lambda path: write_corpus(path, run.scaled(200_000)))
     model = str(run.made("lines.model", lambda path: write_model(path, corpus)))
     config = {
@@ -68,7 +69,7 @@ def text_lines(run: Run) -> None:
     def script(init: Any, wrappers: Any, pipes: Any) -> None:
         samples = wrappers.ReturnnDatasetIterDataPipe(init(dict(config)))
         batches = pipes.BatchingIterDataPipe(samples, batch_size=MAX_PADDED, max_seqs=MAX_SEQS)
-        drain(map(pipes.collate_batch, batches))
+        drain(pipes.create_data_loader_from_batches(batches, {"num_workers": 0}))
 
     peer = run.time(
         "RETURNN LmDataset",
