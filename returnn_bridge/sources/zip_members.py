@@ -55,18 +55,18 @@ class ZipMembers:
 
     def read(self, row: int) -> bytes:
         """The member's content, checked against its CRC."""
-        info = zipfile.ZipInfo("the member")
-        _, info.compress_size, info.file_size, info.CRC, info.compress_type = self.table[
-            row
-        ].tolist()
-        if info.compress_type != zipfile.ZIP_STORED and info.file_size > MAX_FILE_BYTES:
-            cause = (
-                f"a compressed member unpacks to more than the limit of {MAX_FILE_BYTES >> 20} MiB"
-            )
+        _, packed_size, size, crc, method = self.table[row].tolist()
+        if method != zipfile.ZIP_STORED and size > MAX_FILE_BYTES:
+            cause = f"a member unpacks to more than the limit of {MAX_FILE_BYTES >> 20} MiB"
             raise DataError(cause, file=self.file.path)
-        packed = self.file.read(self._start(row), info.compress_size)
+        packed = bytes(self.file.read(self._start(row), packed_size))
+        if method == zipfile.ZIP_STORED and zlib.crc32(packed) == crc:
+            return packed
+        info = zipfile.ZipInfo("the member")
+        info.compress_size, info.file_size = packed_size, size
+        info.CRC, info.compress_type = crc, method
         try:
-            return zipfile.ZipExtFile(io.BytesIO(packed), "r", info).read(info.file_size)
+            return zipfile.ZipExtFile(io.BytesIO(packed), "r", info).read(size)
         except (*_FAULTS, NotImplementedError) as error:
             raise DataError(f"the archive is damaged: {error}", file=self.file.path) from error
 

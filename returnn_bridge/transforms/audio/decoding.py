@@ -171,10 +171,11 @@ def _in_memory(content: bytes) -> int | io.BytesIO:
 
 
 def _is_cut_short(reader: _Reader, encoded: Encoded) -> bool:
-    if reader.format == "NIST":
+    container = reader.format
+    if container == "NIST":
         stated = _NIST_COUNT.search(_bytes_at(encoded, 0, 1024))
         return stated is not None and int(stated[1]) > reader.frames
-    if reader.format == "OGG":
+    if container == "OGG":
         head, tail = _bytes_at(encoded, 0, _OGG_PAGE.size), _bytes_at(encoded, -_LONGEST_OGG_PAGE)
         return _closing_granule(head, tail) is None
     # One byte may be the padding of an odd size, which some writers leave out.
