@@ -16,6 +16,7 @@ from returnn_bridge.sources.stored_file import StoredFile
 
 # Up to this many runs, a system call for each is no slower than mapping the file.
 FEW_RUNS = 8
+_LARGE_BYTES = 64 << 20
 
 
 class StoredFrames(Frames):
@@ -102,6 +103,9 @@ class FileFrames(StoredFrames):
     ):
         super().__init__(file, dtype, count, frame_shape, place_of)
         self.offset = offset
+        # Each row of a batch maps the pages around it. In a large file that is slower than
+        # reading until pages are met again, and takes much memory before training has begun.
+        self._unmapped_batches = 4 if count * self.frame_bytes > _LARGE_BYTES else 0
         end = offset + count * self.frame_bytes
         if end > self.file.size:
             cause = f"the file is truncated: it has {self.file.size} bytes, but needs {end}"
@@ -112,6 +116,10 @@ class FileFrames(StoredFrames):
         row_bytes = width * self.frame_bytes
         if len(starts) <= FEW_RUNS or not 0 < row_bytes <= 4 * SHORT_RUN_BYTES:
             return super().padded(starts, lengths, width, fill)
+        if self._unmapped_batches > 0:
+            out: Array = super().padded(starts, lengths, width, fill)
+            self._unmapped_batches -= 1
+            return out
         try:
             # Whole rows are copied; what follows a sequence in the file is then overwritten.
             rows = self.file.gather(starts, row_bytes, self.offset, self.frame_bytes)
@@ -119,7 +127,7 @@ class FileFrames(StoredFrames):
             return super().padded(starts, lengths, width, fill)
         except DataError as error:
             raise self._placed(error, starts[lengths.argmax()]) from error
-        out: Array = np.ndarray((len(starts), width, *self.frame_shape), self.dtype, rows)
+        out = np.ndarray((len(starts), width, *self.frame_shape), self.dtype, rows)
         if self.swapped:
             out.byteswap(inplace=True)
         fill_tails(out, lengths, fill)
@@ -134,7 +142,7 @@ class FileFrames(StoredFrames):
             raise self._placed(error, starts[lengths.argmax()]) from error
 
     def _copy_runs(self, starts: IntArray, lengths: IntArray, out: Array, places: IntArray) -> None:
-        if self._are_short(lengths):
+        if self._unmapped_batches <= 0 and self._are_short(lengths):
             out[expand_runs(places, lengths)] = self._gather(starts, lengths)
         else:
             positions = self.offset + starts.astype(np.int64) * self.frame_bytes

@@ -32,6 +32,14 @@ def test_one_row_is_a_sample(tmp_path, form, save):
     assert_same([row for batch in batches for row in batch["data"].numpy()], FORMS[form][::-1])
 
 
+def test_a_large_file_gives_the_same_before_and_after_it_is_mapped(tmp_path):
+    sparse = np.lib.format.open_memmap(tmp_path / "a.npy", "w+", "int32", (2_000_000, 10))
+    expected = sparse[:120] = np.arange(1200, dtype="int32").reshape(120, 10)
+    sparse.flush()
+    batches = iter(rb.pipe(tmp_path / "a.npy").batch(20).collate())
+    assert_same([row for _ in range(6) for row in unpadded(next(batches))], expected)
+
+
 def test_the_real_file(real_data):
     path = real_data / "speech/libri-1088-134315-0000.fbank.npy"
     assert_same(values(rb.open_source(path)), np.load(path))
