@@ -102,7 +102,10 @@ class ArrayFrames(Frames):
         return out
 
     def _are_short(self, lengths: IntArray) -> bool:
-        return len(lengths) > 8 and int(lengths.sum()) <= 64 * len(lengths)
+        if len(lengths) <= 8:
+            return False
+        mean = int(lengths.sum()) / len(lengths)
+        return mean <= 64 and mean * self.frame_bytes <= 8 * SHORT_RUN_BYTES
 
 
 class ChainedFrames(Frames):
@@ -142,6 +145,8 @@ def fill_tails(padded: Array, lengths: IntArray, fill: Any) -> None:
     width = padded.shape[1]
     if width > _WIDEST_MASK_TABLE:
         _fill_row_by_row(padded, lengths, fill)
+    elif padded.ndim == 2 and width <= 128 and fill == 0 and padded.dtype.kind in "iu":
+        padded *= _head_masks(width, padded.dtype).take(lengths, axis=0)  # no branch a value
     elif padded.ndim == 2:
         np.putmask(padded, _tail_masks(width).take(lengths, axis=0), padded.dtype.type(fill))
     else:
@@ -153,6 +158,12 @@ def _fill_row_by_row(padded: Array, lengths: IntArray, fill: Any) -> None:
     for row, length in enumerate(lengths.tolist()):
         if length < width:
             padded[row, length:] = fill
+
+
+@functools.lru_cache(maxsize=256)
+def _head_masks(width: int, dtype: np.dtype[Any]) -> Array:
+    """Row ``n`` is one before column ``n``, and zero from there on."""
+    return np.logical_not(_tail_masks(width)).astype(dtype)
 
 
 @functools.lru_cache(maxsize=128)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -57,6 +58,10 @@ class DataModule(LightningDataModule):
         # Lightning cuts every epoch at the length that it saw last, and ours vary.
         if trainer is not None and self._training.is_sized():
             trainer.reload_dataloaders_every_n_epochs = 1
+        if trainer is not None and _resumes_after_last_batch(trainer):
+            # It resets its batch count only if that reaches the *next* epoch's length.
+            progress: Any = trainer.fit_loop.epoch_loop.batch_progress
+            progress.current.completed = math.inf
         return self._training
 
     def val_dataloader(self) -> Any:
@@ -163,7 +168,12 @@ class _Training:
 
     def _epoch(self) -> int:
         trainer = self._module.trainer
-        return self._loader.epoch if trainer is None else trainer.current_epoch + 1
+        if trainer is None:
+            return self._loader.epoch
+        # On a resume, current_epoch is still that of the checkpoint while Lightning fetches.
+        epochs = trainer.fit_loop.epoch_progress.current
+        moves_on = _resumes_after_last_batch(trainer) and epochs.processed < epochs.started
+        return int(epochs.processed) + 1 + moves_on
 
     def _go_to_epoch(self) -> None:
         epoch, loaded = self._epoch(), self._module._loaded
@@ -174,6 +184,13 @@ class _Training:
             if self._module.trainer is None:
                 return
         self._loader.set_epoch(epoch)
+
+
+def _resumes_after_last_batch(trainer: Any) -> bool:
+    """Whether the checkpoint being restored was saved as an epoch's last batch ended."""
+    batches = trainer.fit_loop.epoch_loop.batch_progress
+    at_batch_end = batches.total.completed < batches.total.processed
+    return bool(trainer.fit_loop.restarting and batches.is_last_batch and at_batch_end)
 
 
 def _pipe_and_options(name: str, split: Any) -> tuple[Pipe, dict[str, Any]]:

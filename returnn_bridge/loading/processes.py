@@ -61,6 +61,7 @@ class Processes:
             self._files = [*self._files[-1:], shared]
         gathers = self._prefetch is None and job.plan is not None and job.plan.batched
         flow = _Flow(tasks, next(self._passes), parcel, self._slots, gathers)
+        self._tickets.current = tickets = flow.tickets()
         keeps_workers = False
         try:
             yield from self._results(self._loader, flow, job)
@@ -69,7 +70,7 @@ class Processes:
             keeps_workers = self._persistent
             raise
         finally:
-            self._tickets.current = iter(())
+            tickets.close()  # torch keeps them, and through them this loader
             if not keeps_workers:
                 self.close()
 
@@ -115,10 +116,9 @@ class Processes:
         )
 
     def _results(self, loader: DataLoader[Any], flow: _Flow, job: Job) -> Iterator[Made]:
-        self._tickets.current = flow.tickets()
         iterator = iter(loader)
         if flow.is_first:
-            # Left to a collection of cycles, torch's queues would close before its workers are told.
+            # In a collection of cycles, torch's queues would close before the workers are told.
             self._shut_down = weakref.finalize(self, _shut_down, iterator, os.getpid())
         while True:
             try:
@@ -166,7 +166,7 @@ class _Flow:
         self._received = 0
         self.is_first = parcel is None
 
-    def tickets(self) -> Iterator[Ticket]:
+    def tickets(self) -> Generator[Ticket, None, None]:
         for task, slot in zip(self._tasks, itertools.cycle(self._slots), strict=False):
             if isinstance(task, range):
                 further = sum(1 for _ in itertools.islice(self._tasks, self._batches_a_message - 1))

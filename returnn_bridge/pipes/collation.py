@@ -49,6 +49,11 @@ class Collate(BaseStage):
         settings = (self.pad, self.dtype, self.packed, self.left, self.multiple)
         return [key for setting in settings if isinstance(setting, dict) for key in setting]
 
+    @cached_property
+    def _changes_nothing(self) -> bool:
+        settings = (self.pad, self.dtype, self.packed, self.left, self.multiple)
+        return settings == (0, None, False, False, 1)
+
     def collate(self, rows: Rows, tally: Tally) -> dict[str, Any]:
         """``tally`` gains the numbers of frames and of padding frames."""
         for key in self._named:
@@ -62,7 +67,17 @@ class Collate(BaseStage):
         self, columns: Mapping[str, Column], prefix: str, tags: Array, tally: Tally
     ) -> dict[str, Any]:
         batch: dict[str, Any] = {}
+        as_stored = self._changes_nothing
         for key, column in columns.items():
+            if as_stored and type(column) is Ragged and column.frames.dtype not in _WIDENED:
+                # The usual case, in which looking up settings costs as much as copying tokens.
+                lengths = column.lengths
+                width, frames = int(lengths[lengths.argmax()]), int(np.add.reduce(lengths))
+                batch[key] = to_tensor(column.frames.padded(column.starts, lengths, width, 0))
+                batch[f"{key}:seq_len"] = to_tensor(lengths.astype(np.int32))
+                tally["frames"] += frames
+                tally["padding_frames"] += len(lengths) * width - frames
+                continue
             path = f"{prefix}{key}"
             if not isinstance(column, Ragged) and column.dtype.kind == "O":
                 if all(value is ABSENT for value in column):

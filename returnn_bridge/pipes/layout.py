@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from returnn_bridge.core import seeds
-from returnn_bridge.core.errors import ConfigError
+from returnn_bridge.core.errors import ConfigError, DataError
 from returnn_bridge.core.plan import Plan
 from returnn_bridge.core.stage import Stage, ValueStage
 from returnn_bridge.core.stream import Stream
@@ -102,8 +102,12 @@ class _Placer:
                     f"{stage.describe()} uses lengths, which {earlier.describe()} may change "
                     "(if it does not, pass keeps_lengths=True)"
                 )
-        if stage.can_plan(layout.plan):
-            return None
+        try:
+            if stage.can_plan(layout.plan):
+                return None
+        except DataError:
+            if layout.chain.on_error != "skip":
+                raise
         return (
             f"{stage.describe()} uses lengths that {layout.plan.source.describe()} "
             "knows only after reading"

@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from returnn_bridge.core.arrays import offsets_of
 from returnn_bridge.core.errors import ConfigError
 from returnn_bridge.core.plan import Plan
 from returnn_bridge.core.stage import Context
@@ -52,24 +51,24 @@ class TightBatches(Batch):
                 f"tight_batches() needs a key with a time axis, not only {list(plan.source.fields)}"
             )
         rng = context.rng()
-        plan = plan.take_groups(rng.permutation(len(plan) // plan.unit))
         plan = plan.take_groups(self._tiled_order(plan, keys, rng))
-        bounds = self.bounds(plan, context)
         width = context.world_size if context.window is None else 1
-        lengths = [plan.lengths(key) for key in keys]
-        bounds = _fill_last_step(bounds, lengths, width, plan.unit)
-        order = _steps_of_like_cost(_padded_sizes(bounds, lengths), width, rng)
+        bounds = _fill_last_step(self.bounds(plan, context), plan, keys, width)
+        order = _steps_of_like_cost(_padded_sizes(bounds, plan, keys), width, rng)
         return replace(plan.batch(bounds).take_groups(order), step_batches=width, local=False)
 
     def _tiled_order(self, plan: Plan, keys: Sequence[str], rng: np.random.Generator) -> IntArray:
-        lengths = {key: plan.lengths(key)[:: plan.unit] for key in keys}
-        main = max(keys, key=lambda key: float(np.std(lengths[key][:100_000])))
-        first = _jittered(lengths[main], rng)
-        order = stable_order(first)
+        # Narrow types throughout: an epoch may have many million rows.
+        lengths = {key: _narrow(plan.lengths(key)[:: plan.unit]) for key in keys}
+        main = max(keys, key=lambda key: float(np.std(lengths[key][:: len(plan) // 10**5 + 1])))
+        order = _narrow(rng.permutation(len(lengths[main])))
+        first = _jittered([lengths[main]], order, rng)
+        by_first = _narrow(stable_order(first))
+        order, first = order[by_first], first[by_first]
+        del by_first
         if len(keys) == 1:
             return order
-        first = first[order]
-        second = _jittered(sum(lengths[k].astype(np.int64) for k in keys if k != main), rng)[order]
+        second = _jittered([lengths[key] for key in keys if key != main], order, rng)
         budgets = per_key("max_padded", self.max_padded, plan).items()
         begin, descending = 0, False
         while begin < len(order):
@@ -85,11 +84,17 @@ class TightBatches(Batch):
         return order
 
 
-def _jittered(lengths: IntArray, rng: np.random.Generator) -> IntArray:
-    noise = rng.random(len(lengths), np.float32)
-    noise *= _JITTER
-    noise *= lengths
-    return lengths + noise.astype(lengths.dtype)
+def _narrow(values: IntArray) -> IntArray:
+    return values.astype(np.min_scalar_type(values.max()))
+
+
+def _jittered(lengths: Sequence[IntArray], order: IntArray, rng: np.random.Generator) -> IntArray:
+    """The sum of the lengths, in the given order and with a little noise."""
+    parts = []
+    for at in range(0, len(order), _WIDEST_STRIP):
+        total = np.sum([own[order[at : at + _WIDEST_STRIP]] for own in lengths], 0, np.int64)
+        parts.append(_narrow(total + (total * _JITTER * rng.random(len(total))).astype(np.int64)))
+    return np.concatenate(parts)
 
 
 def _strip_size(first: IntArray, second: IntArray, per_batch: float) -> int:
@@ -100,7 +105,7 @@ def _strip_size(first: IntArray, second: IntArray, per_batch: float) -> int:
     """
     reach = int(per_batch * 16)
     while True:
-        head, other = first[:reach].astype(np.int64), second[:reach]
+        head, other = first[:reach].astype(np.int64), second[:reach].astype(np.int64)
         count = np.arange(1, len(head) + 1)
         spread = np.maximum.accumulate(other) - np.minimum.accumulate(other) + 1
         padding = head - np.cumsum(head) / count + spread * per_batch / (2 * count)
@@ -111,23 +116,25 @@ def _strip_size(first: IntArray, second: IntArray, per_batch: float) -> int:
         reach *= 4
 
 
-def _padded_sizes(bounds: IntArray, lengths: Sequence[IntArray]) -> IntArray:
-    longest = sum(np.maximum.reduceat(own, bounds[:-1]).astype(np.int64) for own in lengths)
-    return longest * np.diff(bounds)
+def _over_batches(reduce: np.ufunc, bounds: IntArray, plan: Plan, keys: Sequence[str]) -> IntArray:
+    """Each batch's lengths reduced to one number, summed over the keys."""
+    return np.sum([reduce.reduceat(plan.lengths(key), bounds[:-1]) for key in keys], 0, np.int64)
 
 
-def _fill_last_step(
-    bounds: IntArray, lengths: Sequence[IntArray], width: int, unit: int
-) -> IntArray:
+def _padded_sizes(bounds: IntArray, plan: Plan, keys: Sequence[str]) -> IntArray:
+    return _over_batches(np.maximum, bounds, plan, keys) * np.diff(bounds)
+
+
+def _fill_last_step(bounds: IntArray, plan: Plan, keys: Sequence[str], width: int) -> IntArray:
     """Halve the most padded batches until there are whole steps, before they are grouped."""
     while missing := -(len(bounds) - 1) % width:
-        sizes = np.diff(bounds) // unit
-        frames = sum(np.diff(offsets_of(own)[bounds]) for own in lengths)
-        worst = np.argsort(frames - _padded_sizes(bounds, lengths), kind="stable")
+        sizes = np.diff(bounds) // plan.unit
+        padding = _padded_sizes(bounds, plan, keys) - _over_batches(np.add, bounds, plan, keys)
+        worst = np.argsort(-padding, kind="stable")
         chosen = worst[sizes[worst] > 1][:missing]
         if not len(chosen):
             break
-        bounds = np.sort(np.append(bounds, bounds[chosen] + sizes[chosen] // 2 * unit))
+        bounds = np.sort(np.append(bounds, bounds[chosen] + sizes[chosen] // 2 * plan.unit))
     return bounds
 
 

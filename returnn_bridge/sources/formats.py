@@ -52,9 +52,6 @@ class Format:
         return source
 
 
-_AUDIO = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".sph", ".aiff", ".aif", ".au", ".caf", ".w64")
-_IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
-
 FORMATS = (
     Format(
         "tokens", "token_files:open_tokens", (".bin",), claims=probes.holds_tokens, finds_files=True
@@ -88,9 +85,9 @@ FORMATS = (
     Format("numpy_dump", "numpy_dump:open_numpy_dump", finds_files=True),
     Format("text_dict", "text_dict:open_text_dict"),
     Format("bliss", "bliss:open_bliss", (".xml", ".xml.gz"), minor=True),
-    Format("audio", "audio_files:open_audio_files", _AUDIO, (b"fLaC", b"OggS", b"NIST_1A")),
-    Format("video", "video_files:open_video_files", (".mp4", ".mkv", ".webm", ".mov", ".avi")),
-    Format("images", "image_files:open_image_files", _IMAGES),
+    Format("audio", "audio_files:open_audio_files", probes.AUDIO, (b"fLaC", b"OggS", b"NIST_1A")),
+    Format("video", "video_files:open_video_files", probes.VIDEO),
+    Format("images", "image_files:open_image_files", probes.IMAGES),
     Format("records", "records:open_records", probes.RECORDS, minor=True),
     Format("text", "text:open_text", (".txt", ".txt.gz", ".text"), minor=True),
 )

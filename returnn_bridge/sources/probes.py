@@ -18,6 +18,9 @@ RECORDS = tuple(
     for suffix in (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
     for packed in ("", ".gz")
 )
+AUDIO = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".sph", ".aiff", ".aif", ".au", ".caf", ".w64")
+IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
+VIDEO = (".mp4", ".mkv", ".webm", ".mov", ".avi")
 NPY_MAGIC = b"\x93NUMPY"
 _HEADERS = (NPY_MAGIC, b"PK\x03\x04", b"\x89HDF", b"PAR1", b"ARROW1", b"SP_ARC1")
 #: The file with which a tokenisation job describes its output folder.
@@ -52,8 +55,10 @@ class Probe:
 
 def holds_tokens(probe: Probe) -> bool:
     """``dtype=`` says what a file without a header holds."""
-    is_text = probe.path.name.lower().endswith((".txt", ".gz", *RECORDS))
-    return probe.asks("dtype") and not is_text and not probe.head.startswith(_HEADERS)
+    has_format = probe.path.name.lower().endswith(
+        (".txt", ".gz", *RECORDS, *AUDIO, *IMAGES, *VIDEO)
+    )
+    return probe.asks("dtype") and not has_format and not probe.head.startswith(_HEADERS)
 
 
 def lists_audio(probe: Probe) -> bool:

@@ -51,7 +51,8 @@ def trainer(callbacks=(), **options):
 
 
 def training_pipe(tier):
-    pipe = in_tier(tier, [1, 1, 1, 9, 1, 14, 1, 1, 9, 1, 1], seed=1).shuffle()
+    pipe = in_tier(tier, [9, 14, 14, 9, 9, 9, 20, 20, 20, 20, 9, 14]).shuffle()
+    pipe = pipe.order("sorted", partition_epoch=3) if tier == "planned" else pipe.shuffle()
     pipe = pipe.map(lambda s, epoch: {**s, "epoch": epoch}, keeps_lengths=True, with_epoch=True)
     return pipe.batch(max_padded=28).collate()
 
@@ -70,12 +71,19 @@ def test_every_checkpoint_resumes_exactly(tier, options, tmp_path):
     whole = fit(
         [
             ModelCheckpoint(tmp_path / "steps", "{step}", save_top_k=-1, every_n_train_steps=1),
+            ModelCheckpoint(
+                tmp_path / "validations",
+                "{step}",
+                save_top_k=-1,
+                monitor="step",
+                save_on_train_epoch_end=False,
+            ),
             ModelCheckpoint(tmp_path / "epochs", "{step}", save_top_k=-1, every_n_epochs=1),
         ]
     )
     loader = rb.Loader(training_pipe(tier))
     epochs = [[(epoch, tags(batch)) for batch in loader] for epoch in range(3)]
-    assert len(set(map(len, epochs))) > 1
+    assert tier != "planned" or len(epochs[2]) > len(epochs[0])
     assert whole == [
         step for epoch in epochs for step in epoch[: options.get("limit_train_batches")]
     ]

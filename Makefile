@@ -1,0 +1,30 @@
+PYTHON ?= python3
+INSTALL = -m pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: demo test lint bench clean
+
+# make demo HDF=path/to/train.hdf trains on your own file.
+demo: .venv-demo/ready
+	.venv-demo/bin/python demos/train_hdf.py $(if $(HDF),"$(HDF)")
+
+test: lint
+	.venv-test/bin/python -m pytest -q --numprocesses 2 --dist loadfile $(ARGS)
+
+lint: .venv-test/ready
+	.venv-test/bin/ruff check .
+	.venv-test/bin/ruff format --check .
+	.venv-test/bin/lint-imports
+	.venv-test/bin/mypy
+
+bench: .venv-bench/ready
+	.venv-bench/bin/python tools/bench.py $(ARGS)
+
+.venv-test/ready: EXTRAS = [dev]
+.venv-bench/ready: EXTRAS = [bench]
+.venv-%/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(INSTALL) ".$(EXTRAS)"
+	touch $@
+
+clean:
+	rm -rf .venv-demo .venv-test .venv-bench build dist *.egg-info
