@@ -105,6 +105,8 @@ class Collate(BaseStage):
         multiple = _setting(self.multiple, path, 1)
         width = -(-int(np.maximum.reduce(column.lengths)) // multiple) * multiple
         dtype = self._dtype(path, column.dtype)
+        if dtype.kind == "b" and not isinstance(self.pad, dict):
+            fill = 0  # one pad value for all keys is meant for the tokens, not for their masks
         if not _holds(dtype, fill):
             raise ConfigError(
                 f"collate: {path!r} is {dtype}, which cannot hold the pad value {fill!r}; "

@@ -16,6 +16,7 @@ from returnn_bridge.pipes.chain import Chain, Sharding
 from returnn_bridge.pipes.epochs import Passes, checked_epoch
 from returnn_bridge.pipes.explaining import explain
 from returnn_bridge.pipes.methods.batching import BatchingMethods
+from returnn_bridge.pipes.methods.clips import ClipMethods
 from returnn_bridge.pipes.methods.ordering import OrderingMethods
 from returnn_bridge.pipes.methods.tokens import TokenMethods
 from returnn_bridge.pipes.methods.values import ValueMethods
@@ -25,7 +26,13 @@ from returnn_bridge.planning.dealing import UNEVEN_POLICIES
 
 
 class Pipe(
-    OrderingMethods, BatchingMethods, ValueMethods, TokenMethods, ViewMethods, IterDataPipe[Any]
+    OrderingMethods,
+    BatchingMethods,
+    ValueMethods,
+    TokenMethods,
+    ViewMethods,
+    ClipMethods,
+    IterDataPipe[Any],
 ):
     """What ``rb.pipe`` returns. Each pass is one epoch; each stage method returns a new pipe."""
 

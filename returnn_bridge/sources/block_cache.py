@@ -64,6 +64,7 @@ class BlockCache:
         self.convert = convert
         self.token = uuid.uuid4().hex
         self._local = ProcessLocal(self._start)
+        self._latest: _Blocks | None = None
         if store.compressed:
             clean_up_after_workers(os.getpid())
 
@@ -101,8 +102,17 @@ class BlockCache:
                 stacklevel=2,
             )
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_latest": None}
+
     def _start(self) -> _Blocks:
-        return _Blocks(self)
+        parent, self._latest = self._latest, (blocks := _Blocks(self))
+        # A forked worker takes over what its parent decoded, for example to find lengths.
+        for key, entry in list(parent.entries.items()) if parent else ():
+            if entry.mapping is None:
+                blocks.entries[key] = entry
+                blocks.size += entry.size
+        return blocks
 
 
 class _Blocks:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -44,7 +46,9 @@ def download(
     )
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_name(f".{path.name}.lock")):
+        # A read-only folder can still serve a file that is there already.
+        writable = os.access(path.parent, os.W_OK)
+        with FileLock(path.with_name(f".{path.name}.lock")) if writable else nullcontext():
             # Another address may end in the same name, and must not get this one's file.
             origin = path.with_name(f".{path.name}.origin")
             known = origin.read_text() if path.exists() and origin.exists() else digest(url)
@@ -57,7 +61,8 @@ def download(
                 path.parent, "", registry={path.name: checksum}, urls={path.name: url}
             )
             fetcher.fetch(path.name, downloader=downloader)
-            origin.write_text(digest(url))
+            if writable:
+                origin.write_text(digest(url))
     except (OSError, ValueError) as error:
         raise DataError(f"cannot be downloaded to {path}: {error}", file=url) from error
     return path

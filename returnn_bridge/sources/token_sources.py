@@ -32,6 +32,8 @@ _COUNTED = ("unterminated", "dropped_tokens")
 class TokenRuns(Source):
     """Runs of a store's tokens, file after file."""
 
+    is_random = False
+
     def __init__(self, store: TokenStore):
         self.store = store
 

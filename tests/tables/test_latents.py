@@ -11,7 +11,7 @@ import torch
 
 import returnn_bridge as rb
 from returnn_bridge.transforms.embeddings import DropEmbedding, PadEmbedding
-from returnn_bridge.writing import write_tensor_parquet
+from returnn_bridge.writing import write_parquet, write_tensor_parquet
 from tests.tables.helpers import decoded_blocks, tags, write_triples
 
 
@@ -212,6 +212,15 @@ def decodings(tmp_path):
     log.setLevel(level)
     log.removeHandler(handler)
     handler.close()
+
+
+def test_forked_workers_use_what_planning_has_decoded(tmp_path, decodings):
+    samples = ({"data": np.full(2048, n)} for n in range(64))
+    write_parquet(samples, tmp_path / "a.parquet", rows_per_group=16)
+    pipe = rb.pipe(tmp_path / "a.parquet").shuffle().batch(max_padded=8192).collate()
+    loader = rb.Loader(pipe, num_workers=2, multiprocessing_context="fork")
+    assert sorted(n for batch in loader for n in batch["data"][:, -1].tolist()) == [*range(64)]
+    assert sorted(decodings()) == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize(("files", "workers", "ranks"), [(24, 2, 2), (2, 3, 1)])

@@ -1,5 +1,6 @@
 from collections import Counter
 
+import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -195,6 +196,19 @@ def test_text_and_tables_are_packed_too(tmp_path):
         list(both.pack(4, pad=1))
     with pytest.raises(rb.DataError, match="'ids' has length 2 and 'other' has 1"):
         list(rb.pipe(tmp_path / "a.parquet").windows(2))
+
+
+def test_hdf_rows_become_windows(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["ids"] = np.arange(9).reshape(3, 3)
+    assert digits(rb.pipe(tmp_path / "a.h5").windows(4), "data") == "0123 4567"
+
+
+def test_spawned_workers_read_a_mix_of_packed_rows(example):
+    mixed = rb.mix([example.pack(8, pad=1), example.shuffle().pad_to(8, 1)], size=14)
+    pipe = rb.pipe(mixed).batch(2).collate()
+    with rb.Loader(pipe, num_workers=1, multiprocessing_context="spawn") as loader:
+        assert [rows(loader) for _ in range(2)] == [rows(pipe) for _ in range(2)]
 
 
 def test_variable_lengths_keep_the_longest_bucket_at_any_size():

@@ -98,6 +98,16 @@ def test_damaged_image_names_its_file_and_can_be_skipped(tmp_path, suffix, kept)
     assert [sample["seq_tag"] for sample in left] == ["a", "a", "c", "c"]
 
 
+def test_no_changed_bit_in_a_png_goes_unnoticed(tmp_path):
+    path = tmp_path / "a.png"
+    Image.fromarray(COLOURS[:3, :4]).save(path)
+    content = path.read_bytes()
+    for place in range(len(content) - 12):  # all but the end mark, which holds no data
+        path.write_bytes(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :])
+        with pytest.raises(rb.DataError, match=r"a\.png"):
+            read(path)
+
+
 def test_absurd_size_is_refused_from_the_header(tmp_path):
     Image.fromarray(COLOURS).save(tmp_path / "a.png")
     with pytest.raises(rb.DataError, match="20 x 12 pixels, more than max_pixels=200"):

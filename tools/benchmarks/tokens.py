@@ -52,6 +52,7 @@ def olmo_dataset(kind: Any, path: Path, folder: str) -> Any:
 
 
 def olmo_epoch(kind: Any, path: Path) -> int:
+    """Without the reading threads and metadata, which on one core only slow it down."""
     from olmo_core.data import DataCollator, NumpyFSLDataLoader
 
     with tempfile.TemporaryDirectory() as folder:
@@ -64,6 +65,30 @@ def olmo_epoch(kind: Any, path: Path) -> int:
         )
         loader.reshuffle(1)
         return drain(loader)
+
+
+def olmo_default_epoch(path: Path) -> int:
+    """Built from its configs with their defaults, as OLMo-core's training scripts do."""
+    from olmo_core.data import NumpyDataLoaderConfig, NumpyFSLDatasetConfig, TokenizerConfig
+
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer = TokenizerConfig(VOCAB, EOS, PAD)
+        config = NumpyFSLDatasetConfig(
+            LENGTH, paths=[str(path)], tokenizer=tokenizer, work_dir=folder
+        )
+        loader = NumpyDataLoaderConfig(ROWS * LENGTH, 0, work_dir=folder).build(config.build())
+        loader.reshuffle(1)
+        return drain(loader)
+
+
+def bare_numpy_epoch(path: Path) -> None:
+    import torch
+
+    ids = np.asarray(np.memmap(path, np.uint16, "r"))
+    rows = ids[: len(ids) // LENGTH * LENGTH].reshape(-1, LENGTH)
+    order = np.random.default_rng(0).permutation(len(rows))
+    for batch in order[: len(order) // ROWS * ROWS].reshape(-1, ROWS):
+        torch.from_numpy(rows[batch].astype(np.int64))
 
 
 def windows(documents: Any) -> Any:
@@ -84,10 +109,14 @@ def shuffled_windows(run: Run) -> None:
     if our_epoch(path, windows) != lengths.sum() // (ROWS * LENGTH):
         raise RuntimeError("batches are missing")
     ours = run.time("returnn_bridge", partial(our_epoch, path, windows))
-    peer = run.time("OLMo-core's loader", partial(olmo_epoch, NumpyFSLDataset, path), peer=True)
+    peer = run.time("OLMo-core's loader", partial(olmo_default_epoch, path), peer=True)
+    stripped = partial(olmo_epoch, NumpyFSLDataset, path)
+    tuned = run.time("the same without threads or metadata", stripped, peer=True)
+    run.time("bare NumPy gather and cast", partial(bare_numpy_epoch, path))
     ids = np.fromfile(path, np.uint16)
     run.time("memcpy of the file", partial(np.copyto, np.ones_like(ids), ids))
     run.report("against OLMo-core", peer / ours, at_least=30)
+    run.report("against it without threads or metadata", tuned / ours)
 
 
 @workload("J", "Best-fit packing of 200k log-normal documents into 2,048")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,7 @@ MAX_PIXELS = 89_478_485
 
 # Pillow knows more, among them PostScript, which it hands to another program.
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
+_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, IndexError, struct.error)
 _ORIENTATION = 0x0112
 _UPRIGHT: dict[int, Callable[[Array], Array]] = {
     2: np.fliplr,
@@ -58,7 +60,7 @@ def decode_image(
         raise DataError(cause if content else "the file is empty") from error
     except images.DecompressionBombError as error:
         raise DataError(f"the image is too large to decode: {error}") from error
-    except (OSError, ValueError, SyntaxError, EOFError, TypeError, opencv().error) as error:
+    except (*_DAMAGE, opencv().error) as error:
         raise DataError(f"the image is damaged: {error}") from error
     if turn in _UPRIGHT:
         pixels = _UPRIGHT[turn](pixels)
@@ -67,6 +69,8 @@ def decode_image(
 
 def _stored_pixels(image: Any, content: bytes) -> Array:
     cv2 = opencv()
+    if image.format == "PNG":  # decoding alone skips the checksums of the pixels
+        pillow().open(io.BytesIO(content), formats=["PNG"]).verify()
     # Some versions of OpenCV fill a JPEG that is cut short with grey, so it gets only whole ones.
     if image.format == "JPEG" and image.mode == "RGB" and content.endswith(b"\xff\xd9"):
         flags = cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION

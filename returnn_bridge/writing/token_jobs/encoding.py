@@ -18,6 +18,7 @@ from returnn_bridge.core.fingerprints import digest
 from returnn_bridge.core.ragged import Ragged
 from returnn_bridge.core.types import Array, IntArray
 from returnn_bridge.transforms.vocabularies import Vocabulary
+from returnn_bridge.transforms.vocabularies.added_ids import added_ids
 from returnn_bridge.writing.token_jobs.chats import ASSISTANT, Template, chatml_turn, turns_of
 from returnn_bridge.writing.token_jobs.settings import Settings
 from returnn_bridge.writing.token_jobs.texts import Chunk, Texts
@@ -55,11 +56,7 @@ class Encoder:
         self.vocabulary = vocabulary.with_threads(1)
         self._template = Template.of(getattr(vocabulary, "tokenizer", None), settings.chat_template)
         # What the vocabulary puts around every text must not come around every turn.
-        added, around_text = (
-            ids.tolist() for ids in vocabulary.encode(["", _any_label(vocabulary)]).arrays()
-        )
-        before = len(os.path.commonprefix([added, around_text]))
-        self._before, self._after = added[:before], added[before:]
+        self._before, self._after = added_ids(vocabulary)
         self._hashes_rows = settings.deduplicate or texts.fingerprint is None
         self.eos = vocabulary.eos_id if settings.eos is None else settings.eos
 
@@ -101,7 +98,8 @@ class Encoder:
             last = np.maximum(ids.lengths - settings.block_size, 0), ids.lengths
             ids, mask = ids.cut(*last), None if mask is None else mask.cut(*last)
         digests = self._digests(values) if self._hashes_rows else None
-        return Encoded(begin, ids, mask, too_long.reshape(-1, settings.sides).any(axis=1), digests)
+        truncated = too_long.reshape(-1, settings.sides).max(axis=1)
+        return Encoded(begin, ids, mask, truncated, digests)
 
     def _encode_examples(
         self, values: list[Any], seeds: IntArray | None
@@ -200,8 +198,3 @@ def _canonical(value: Any) -> bytes:
     if isinstance(value, str):
         return value.encode(errors="surrogatepass")
     return b"\xfe" + json.dumps(turns_of(value, ""), sort_keys=True, default=str).encode()
-
-
-def _any_label(vocabulary: Vocabulary) -> str:
-    """A text that the vocabulary can encode, even if it has no label for unknown words."""
-    return vocabulary.decode([vocabulary.size - 1]) or "a"

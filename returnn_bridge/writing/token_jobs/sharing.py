@@ -119,7 +119,8 @@ class Ranks:
             if order == "end":
                 return _raise_or_return(content)
             if order == "start":
-                chunks = self._share(prepared, *content, threads)
+                begin, job = content
+                chunks = self._share(prepared, begin, job, threads)
                 continue
             try:
                 reply = next(chunks, None)

@@ -197,7 +197,7 @@ def _as_source(data: Any) -> Source | None:
 
 
 def _are_paths(data: Any) -> bool:
-    entries = data if isinstance(data, list | tuple) and data else [data]
+    entries: Any = data if isinstance(data, list | tuple) and data else [data]
     return all(isinstance(entry, str | os.PathLike) for entry in entries)
 
 

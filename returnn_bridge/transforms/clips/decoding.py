@@ -1,0 +1,200 @@
+"""Frames of a video file by their number, decoding as few others as possible."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from returnn_bridge.core.checks import import_extra
+from returnn_bridge.core.errors import DataError
+from returnn_bridge.core.types import Array, IntArray
+
+#: The most decoded bytes of one sample.
+MAX_CLIP_BYTES = 8 << 30
+# FFmpeg also follows playlists, which could name any other file or address.
+_CONTAINERS = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "file"}
+
+
+class VideoInfo(NamedTuple):
+    num_frames: int
+    fps: float
+    height: int
+    width: int
+
+
+class _Timeline(NamedTuple):
+    count: int
+    #: The frames' timestamps in the order of display; None if the file does not tell them.
+    times: IntArray | None
+    #: The timestamps of the frames from which decoding can start.
+    key_times: IntArray
+
+
+def video_info(path: str) -> VideoInfo:
+    """Decodes one frame, since only a frame tells whether the picture is turned."""
+    with _opened(path) as (container, stream):
+        entries = getattr(stream, "index_entries", ())
+        if "mp4" in container.format.name and 0 < len(entries) == stream.frames:
+            count = sum(not entry.is_discard for entry in entries)
+        else:
+            count = frame_count(path)
+        rate = stream.average_rate or stream.guessed_rate
+        first = next(container.decode(stream), None)
+        if first is None or not rate:
+            raise DataError("has no frames, or no frame rate", file=path)
+        height, width = _Converter(stream)(first).shape[:2]
+    return VideoInfo(count, float(rate), height, width)
+
+
+def frame_count(path: str) -> int:
+    return _timeline(path).count
+
+
+def decode_frames(path: str, numbers: IntArray) -> Array:
+    """These frames as upright RGB ``[time, height, width, 3]``; numbers may repeat."""
+    timeline = _timeline(path)
+    if timeline.times is not None:
+        # Some streams start wrongly at their key frames. Whatever fails from the front is damage.
+        with suppress(DataError):
+            return _gather(path, numbers, timeline, seek=True)
+    return _gather(path, numbers, timeline, seek=False)
+
+
+def _gather(path: str, numbers: IntArray, timeline: _Timeline, seek: bool) -> Array:
+    wanted, out = np.unique(numbers), None
+    with _opened(path) as (container, stream):
+        size = 3 * len(numbers) * stream.codec_context.height * stream.codec_context.width
+        if size > MAX_CLIP_BYTES:
+            raise DataError(
+                f"{len(numbers)} frames take {size >> 30} GiB, above the limit of "
+                f"{MAX_CLIP_BYTES >> 30}; take fewer with .select_frames()",
+                file=path,
+            )
+        convert = _Converter(stream)
+        frames = (_by_seeking if seek else _from_the_front)(container, stream, wanted, timeline)
+        for number in wanted.tolist():
+            frame = next(frames, None)
+            if frame is None:
+                raise DataError(f"is damaged: frame {number} cannot be decoded", file=path)
+            pixels = convert(frame)
+            if out is None:
+                out = np.empty((len(numbers), *pixels.shape), np.uint8)
+            out[numbers == number] = pixels
+    if out is None:
+        raise DataError("no frames were asked for", file=path)
+    return out
+
+
+def _by_seeking(
+    container: Any, stream: Any, wanted: IntArray, timeline: _Timeline
+) -> Iterator[Any]:
+    """Ends early if a frame does not come where the timestamps say."""
+    times = np.asarray(timeline.times)[wanted]
+    starts = timeline.key_times[(np.searchsorted(timeline.key_times, times, "right") - 1).clip(0)]
+    needed, position = set(times.tolist()), None
+    frames: Iterator[Any] = iter(())
+    for time, start in zip(times.tolist(), starts.tolist(), strict=True):
+        if position is None or start > position:
+            container.seek(start, stream=stream)
+            frames = _decoded(container, stream, needed)
+        frame = next((frame for frame in frames if frame.pts is None or frame.pts >= time), None)
+        if frame is None or frame.pts != time:
+            return
+        position = time
+        yield frame
+
+
+def _from_the_front(
+    container: Any, stream: Any, wanted: IntArray, timeline: _Timeline
+) -> Iterator[Any]:
+    """Ends early at a frame that follows a lost one, since its number would be wrong."""
+    needed, times = set(wanted.tolist()), timeline.times
+    for number, frame in enumerate(_decoded(container, stream, None)):
+        if times is not None and (number >= len(times) or frame.pts != times[number]):
+            return
+        if number in needed:
+            yield frame
+
+
+def _decoded(container: Any, stream: Any, needed: set[int] | None) -> Iterator[Any]:
+    codec = stream.codec_context
+    for packet in container.demux(stream):
+        # In H.264, nothing depends on a frame that is marked as no reference.
+        if needed is not None and codec.name == "h264":
+            codec.skip_frame = "DEFAULT" if packet.pts in needed else "NONREF"
+        for frame in packet.decode():
+            if frame.is_corrupt:
+                return
+            yield frame
+
+
+class _Converter:
+    """Keeps FFmpeg's colour tables from frame to frame, and the size if the stream changes it."""
+
+    def __init__(self, stream: Any):
+        self._reformatter = import_extra("av.video.reformatter", "video").VideoReformatter()
+        self._size = stream.codec_context.width, stream.codec_context.height
+
+    def __call__(self, frame: Any) -> Array:
+        pixels = self._reformatter.reformat(frame, *self._size, "rgb24").to_ndarray()
+        return np.rot90(pixels, round(getattr(frame, "rotation", 0) / 90))
+
+
+def _timeline(path: str) -> _Timeline:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError) as error:
+        raise DataError(
+            f"cannot be read: {getattr(error, 'strerror', error)}", file=path
+        ) from error
+    return _read_timeline(path, status.st_size, status.st_mtime_ns)
+
+
+@functools.lru_cache(maxsize=256)
+def _read_timeline(path: str, size: int, written: int) -> _Timeline:
+    """From the packets, without decoding: a frame rate does not tell where a frame is."""
+    with _opened(path) as (container, stream):
+        packets = [
+            (packet.pts, packet.is_keyframe, packet.is_discard, packet.is_corrupt)
+            for packet in container.demux(stream)
+            if packet.size
+        ]
+        listed = len(getattr(stream, "index_entries", ())) if "mp4" in container.format.name else 0
+        # AVI stores no display times, and FFmpeg guesses them.
+        guessed = container.format.name == "avi" and stream.codec_context.has_b_frames
+    if len(packets) < listed or any(corrupt for *_, corrupt in packets):
+        raise DataError(f"is truncated or damaged, after {len(packets)} frames", file=path)
+    shown = [time for time, _, discarded, _ in packets if not discarded]
+    keys = [time for time, is_key, _, _ in packets if is_key]
+    if not shown:
+        raise DataError("has no frames", file=path)
+    if guessed or not keys or None in shown or None in keys or len(set(shown)) < len(shown):
+        return _Timeline(len(shown), None, np.zeros(0, np.int64))
+    return _Timeline(len(shown), np.sort(shown), np.sort(keys))
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[tuple[Any, Any]]:
+    av = import_extra("av", "video")
+    try:
+        with av.open(
+            f"file:{path}", container_options=_CONTAINERS, metadata_errors="replace"
+        ) as container:
+            stream = container.streams.best("video")
+            if stream is None or stream.codec_context is None:
+                raise DataError("has no video stream in a known codec", file=path)
+            # The loader's workers fill the cores. Left to itself, FFmpeg paints over damage.
+            stream.codec_context.thread_count = 1
+            stream.codec_context.options = {"err_detect": "explode"}
+            yield container, stream
+    except av.FFmpegError as error:
+        unreadable = isinstance(error, OSError)
+        cause = (
+            "cannot be read" if unreadable else "is damaged, or no MP4, MOV, MKV, WebM or AVI file"
+        )
+        raise DataError(f"{cause}: {error.strerror}", file=path) from error

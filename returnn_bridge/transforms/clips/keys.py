@@ -1,0 +1,12 @@
+"""The keys of a clip's sample."""
+
+VIDEO = "video"
+CAPTION = "caption"
+PATH = "path"
+#: 0 for an image.
+FPS = "fps"
+DURATION = "duration"
+NUM_FRAMES = "num_frames"
+HEIGHT = "height"
+WIDTH = "width"
+FRAME_INDEX = "frame_index"
