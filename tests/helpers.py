@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -112,3 +113,8 @@ def run_python(*arguments, check=True, **options):
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def stable_id(value):
+    """A test id without memory addresses, since parallel test processes must agree on it."""
+    return re.sub(r" at 0x[0-9a-f]+|\s{2,}", "", str(value))[:100]

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import returnn_bridge as rb
 from returnn_bridge.compat import ExtractAudioFeatures
 from tests.audio.corpora import corpus, tone
+from tests.helpers import stable_id
 
 pytestmark = pytest.mark.filterwarnings("ignore:Empty filters", "ignore:n_fft=")
 
@@ -61,12 +62,12 @@ OPTIONS = [
 
 
 @pytest.mark.parametrize("rate", [8000, 22050])
-@pytest.mark.parametrize("options", KINDS + OPTIONS, ids=str)
+@pytest.mark.parametrize("options", KINDS + OPTIONS, ids=stable_id)
 def test_features_equal_returnns(options, rate):
     assert_close(*both(tone(6001)[:, 0].astype(np.float64), rate, **options))
 
 
-@pytest.mark.parametrize("options", KINDS, ids=str)
+@pytest.mark.parametrize("options", KINDS, ids=stable_id)
 def test_features_of_real_speech_equal_returnns(real_data, options):
     for name in ("LJ002-0020.wav", "common_voice_en_651325.mp3"):
         path = real_data / "speech" / name
