@@ -1,17 +1,82 @@
-"""Workload M: a few frames of a long clip."""
+"""Workloads L and M: video latents in Parquet, and a few frames of a long clip."""
 
 from __future__ import annotations
 
+import logging
 import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import Run, workload
+from benchmarks.harness import Run, drain, workload
 
+LATENT = (16, 4, 64, 64)  # 1 MiB in float32
+GROUP_ROWS = 64
 FPS, SECONDS, FRAMES = 25, 30, 32
 HEIGHT, WIDTH = 360, 640
+
+
+def write_latents(folder: Path, groups: int) -> None:
+    """With pyarrow's defaults, as the files that users have."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    rng = np.random.default_rng(0)
+    folder.mkdir(exist_ok=True)
+    for group in range(groups):
+        rows = [
+            {
+                "id": f"clip {group}-{number}",
+                "vae_latent_bytes": rng.standard_normal(LATENT, np.float32).tobytes(),
+                "vae_latent_shape": LATENT,
+                "vae_latent_dtype": "float32",
+            }
+            for number in range(GROUP_ROWS)
+        ]
+        path = folder / f"data_chunk_{group}.parquet"
+        pq.write_table(pa.Table.from_pylist(rows), path, compression="zstd")
+
+
+@workload("L", "Parquet latents, 1 MiB rows in zstd groups of 64, two workers", cores=2)
+def latents(run: Run) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    import returnn_bridge as rb
+
+    groups = max(run.scaled(32), 4)
+    folder = run.made("latents", lambda folder: write_latents(folder, groups))
+    files = sorted(folder.glob("*.parquet"))
+    pa.set_cpu_count(2)
+
+    def opened(**workers: int) -> rb.Loader:
+        # Windows of four groups, in a cache that holds ten: the full data is three times that.
+        pipe = rb.pipe(folder, cache_bytes=640 << 20).shuffle(window=4 * GROUP_ROWS)
+        return rb.Loader(pipe.batch(8).collate(), **workers)
+
+    def group_for_each_row() -> None:
+        for file in files[:4]:
+            row = pq.ParquetFile(file).read_row_group(0).slice(7, 1).to_pylist()[0]
+            np.frombuffer(row["vae_latent_bytes"], np.float32).reshape(LATENT)
+
+    per_row = run.time("peer: four rows, decoding the group of each", group_for_each_row, peer=True)
+    limit = run.time("limit: read_table on both cores", lambda: pq.read_table(folder))
+    seconds = run.time("shuffled batches of 8", lambda: drain(opened(num_workers=2)))
+    run.report("over the peer, by rows a second", per_row / 4 * groups * GROUP_ROWS / seconds)
+    run.report("share of the limit", 100 * limit / seconds, "%", at_least=70)
+    seconds = run.time("the same with two threads", lambda: drain(opened(num_threads=2)))
+    run.report("share of the limit, with threads", 100 * limit / seconds, "%", at_least=70)
+
+    # Forked workers inherit the handler, and each logs what it decodes.
+    loader, log = opened(num_workers=2), logging.getLogger("returnn_bridge")
+    with tempfile.NamedTemporaryFile("r") as file:
+        log.addHandler(logging.FileHandler(file.name))
+        log.setLevel(logging.DEBUG)
+        drain(loader)
+        decoded = file.read().count("decoded block")
+    run.report("decodings a group", decoded / groups, "", at_least=1, at_most=1.5)
 
 
 def write_clips(folder: Path, count: int) -> None:
