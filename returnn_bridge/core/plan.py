@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, SupportsInt
 
 import numpy as np
 
@@ -139,7 +139,9 @@ class Plan:
             return self.take(groups)
         bounds = self.group_bounds()
         sizes = bounds[groups + 1] - bounds[groups]
-        taken = self.take(expand_runs(bounds[groups], sizes))
+        # Narrow positions are slower to use, but a huge plan's peak memory is reached here.
+        narrow = 1 << 20 < max(len(self), int(sizes.sum())) < 1 << 31
+        taken = self.take(expand_runs(bounds[groups], sizes, np.int32 if narrow else np.int64))
         return taken.batch(offsets_of(sizes)) if self.batched else taken
 
     def slice_items(self, begin: int, end: int | None = None) -> Plan:
@@ -154,10 +156,10 @@ class Plan:
         begin, end = self.group_bounds()[item : item + 2].tolist()
         return self.take(slice(begin, end))
 
-    def counted(self, **counts: int) -> Plan:
+    def counted(self, **counts: SupportsInt) -> Plan:
         total = dict(self.counts)
         for reason, count in counts.items():
-            if count:
+            if int(count):
                 total[reason] = total.get(reason, 0) + int(count)
         return self._with(counts=total)
 

@@ -24,7 +24,10 @@ if TYPE_CHECKING:
     import torch
 
 # torch can do next to nothing with these.
-_WIDENED = {np.dtype(np.uint16): np.dtype(np.int32), np.dtype(np.uint32): np.dtype(np.int64)}
+_WIDENED: dict[np.dtype[Any], np.dtype[Any]] = {
+    np.dtype(np.uint16): np.dtype(np.int32),
+    np.dtype(np.uint32): np.dtype(np.int64),
+}
 
 
 @dataclass(frozen=True)

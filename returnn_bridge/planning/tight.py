@@ -92,7 +92,7 @@ def _jittered(lengths: Sequence[IntArray], order: IntArray, rng: np.random.Gener
     """The sum of the lengths, in the given order and with a little noise."""
     parts = []
     for at in range(0, len(order), _WIDEST_STRIP):
-        total = np.sum([own[order[at : at + _WIDEST_STRIP]] for own in lengths], 0, np.int64)
+        total = np.stack([own[order[at : at + _WIDEST_STRIP]] for own in lengths]).sum(0, np.int64)
         parts.append(_narrow(total + (total * _JITTER * rng.random(len(total))).astype(np.int64)))
     return np.concatenate(parts)
 
@@ -118,7 +118,8 @@ def _strip_size(first: IntArray, second: IntArray, per_batch: float) -> int:
 
 def _over_batches(reduce: np.ufunc, bounds: IntArray, plan: Plan, keys: Sequence[str]) -> IntArray:
     """Each batch's lengths reduced to one number, summed over the keys."""
-    return np.sum([reduce.reduceat(plan.lengths(key), bounds[:-1]) for key in keys], 0, np.int64)
+    each = [reduce.reduceat(plan.lengths(key), bounds[:-1]) for key in keys]
+    return np.stack(each).sum(0, np.int64)
 
 
 def _padded_sizes(bounds: IntArray, plan: Plan, keys: Sequence[str]) -> IntArray:

@@ -14,6 +14,7 @@ from hypothesis.extra import numpy as arrays
 
 import returnn_bridge as rb
 from returnn_bridge.writing import write_parquet, write_tensor_parquet
+from tests.helpers import stable_id
 from tests.tables.helpers import plain, tags, token_table, untagged
 
 SAMPLES = Path(__file__).parent.parent / "samples"
@@ -108,7 +109,9 @@ def test_a_pipe_is_written_in_its_order_one_epoch_a_call(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "last", [{"x": "text"}, {"x": object()}, {"x": 1, "new": 2}, {"x": [1]}, {"x": 1j}], ids=str
+    "last",
+    [{"x": "text"}, {"x": object()}, {"x": 1, "new": 2}, {"x": [1]}, {"x": 1j}],
+    ids=stable_id,
 )
 def test_a_sample_that_does_not_fit_is_named(tmp_path, last):
     with pytest.raises(rb.DataError, match="sequence 'seq-4096'"):
