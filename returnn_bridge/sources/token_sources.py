@@ -33,6 +33,8 @@ class TokenRuns(Source):
     """Runs of a store's tokens, file after file."""
 
     is_random = False
+    #: ``read`` only points into the files, so a job may ask for many batches' rows at once.
+    defers_reading = True
 
     def __init__(self, store: TokenStore):
         self.store = store

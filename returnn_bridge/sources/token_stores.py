@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from returnn_bridge.core.arrays import expand_runs, offsets_of
+from returnn_bridge.core.arrays import expand_runs, numbered_tags, offsets_of
 from returnn_bridge.core.columns import Column
 from returnn_bridge.core.errors import ConfigError, DataError
 from returnn_bridge.core.fields import Field
@@ -84,7 +84,9 @@ class TokenStore:
 
     def tags(self, files: IntArray, starts: IntArray) -> Array:
         """``<file>:<first token>``, the file named from the folder that holds all."""
-        return np.char.add(self._tag_prefixes[files], starts.astype(self._number_text))
+        many = len(starts) > 256  # below that, NumPy's slow conversion has less to set up
+        numbers = numbered_tags("", starts) if many else starts.astype(self._number_text)
+        return np.char.add(self._tag_prefixes[files], numbers)
 
     def read(
         self, files: IntArray, starts: IntArray, lengths: IntArray, keys: Sequence[str] | None
