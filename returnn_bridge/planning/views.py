@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from returnn_bridge.core import seeds as hashing
-from returnn_bridge.core.arrays import expand_runs, occurrence, offsets_of
+from returnn_bridge.core.arrays import expand_runs, object_array, occurrence, offsets_of
 from returnn_bridge.core.checks import known_keys
 from returnn_bridge.core.columns import Column, concatenate_columns
 from returnn_bridge.core.derived import PlanSource, WrapperSource
@@ -52,7 +53,8 @@ class ViewSource(Source):
         stored = keys and [k for k in keys if k not in (VIEW, SAMPLE) or k in self.inner.fields]
         # Without seeds, so that what earlier stages drew is the same in all views.
         rows = self.inner.read(wanted, stored)[of_row]
-        columns = {**rows.columns, VIEW: views}
+        columns = {key: _unshared_column(column) for key, column in rows.columns.items()}
+        columns[VIEW] = views
         columns.setdefault(SAMPLE, sample_numbers(self.inner, owners))
         return Rows(rows.tags, columns).select(keys)
 
@@ -90,15 +92,38 @@ class ViewSource(Source):
         return None if values is None else np.repeat(values, self.count, axis=0)
 
 
+def unshared(value: Any) -> Any:
+    """A copy that a user's function may change in place without reaching another view."""
+    if isinstance(value, dict):
+        return {key: unshared(entry) for key, entry in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(unshared, value))
+    if isinstance(value, np.ndarray) or hasattr(value, "getbands"):
+        return value.copy()
+    return value.clone() if type(value).__name__ == "Tensor" else value
+
+
+def _unshared_column(column: Column) -> Column:
+    if isinstance(column, Ragged) or column.dtype.kind != "O":
+        return column
+    # Plain arrays are copied anyway when they become samples.
+    return object_array([v if isinstance(v, np.ndarray) else unshared(v) for v in column])
+
+
 def sample_numbers(source: Source, index: IntArray) -> IntArray:
     """These rows' positions in the data that was opened; for pieces of a sequence, a hash."""
+    opened, positions = _opened(source, index)
+    return opened.row_ids(positions).astype(np.int64)
+
+
+def _opened(source: Source, index: IntArray) -> tuple[Source, IntArray]:
     if isinstance(source, PlanSource):
-        return sample_numbers(source.plan.source, source.plan.index[index])
+        return _opened(source.plan.source, source.plan.index[index])
     if isinstance(source, ViewSource):
-        return sample_numbers(source.inner, index // source.count)
+        return _opened(source.inner, index // source.count)
     if isinstance(source, WrapperSource):
-        return sample_numbers(source.inner, index)
-    return source.row_ids(index).astype(np.int64)
+        return _opened(source.inner, index)
+    return source, index
 
 
 @dataclass(frozen=True)
@@ -165,11 +190,7 @@ class BalanceClasses(WholeEpochStage):
 
     def _labels(self, plan: Plan) -> Array:
         if not isinstance(self.labels, str):
-            if len(self.labels) != len(plan):
-                raise ConfigError(
-                    f"balance_classes got {len(self.labels)} labels for {len(plan)} rows"
-                )
-            return self.labels
+            return _listed_labels(self.labels, plan)
         known_keys("balance_classes", [self.labels], [*plan.source.fields, *plan.extras])
         # In parts, since some sources decode a whole sample to get at its label.
         step = _LABELS_PER_READ if plan.source.declares_fields else plan.source.rows_per_read
@@ -177,6 +198,22 @@ class BalanceClasses(WholeEpochStage):
         return _scalars(
             concatenate_columns([p.column(self.labels) for p in parts]), self.labels, plan
         )
+
+
+def _listed_labels(labels: Array, plan: Plan) -> Array:
+    """The list goes by the data that was opened, so that it holds after shuffling or splitting."""
+    opened, positions = _opened(plan.source, plan.index)
+    if len(labels) != len(opened):
+        raise ConfigError(
+            f"balance_classes got {len(labels)} labels for {len(opened)} rows; list one for each "
+            "row of the data that was opened, also those that earlier stages leave out"
+        )
+    if not np.array_equal(opened.row_ids(positions), positions):
+        raise ConfigError(
+            f"balance_classes cannot match a list of labels to the rows of {opened.describe()}; "
+            "name a key instead"
+        )
+    return labels[positions]
 
 
 def _scalars(column: Column, key: str, plan: Plan) -> Array:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -21,7 +21,8 @@ from returnn_bridge.core.rows import Rows
 from returnn_bridge.core.source import Source
 from returnn_bridge.core.types import Array, IntArray, PathLike
 from returnn_bridge.sources.transcripts import PackedStrings
-from returnn_bridge.transforms.images.decoding import MAX_PIXELS, MODES, decode_image
+from returnn_bridge.transforms.images.decoding import MODES, decode_image
+from returnn_bridge.transforms.images.pixels import MAX_PIXELS
 
 IMAGE = "image"
 LABEL = "label"
@@ -129,14 +130,11 @@ class ImageFiles(Source):
         return f"{len(self)} image files in {self.folder}"
 
     def _image(self, name: str, tag: str) -> Array:
-        path = Path(self.folder, name)
+        path = os.path.join(self.folder, name)
         try:
-            return decode_image(path.read_bytes(), *self.decoding)
-        except (DataError, OSError) as error:
-            cause = (
-                error.cause if isinstance(error, DataError) else f"cannot be read: {error.strerror}"
-            )
-            raise DataError(cause, file=path, place=sequence(tag)) from error
+            return decode_image(path, *self.decoding)
+        except DataError as error:
+            raise DataError(error.cause, file=path, place=sequence(tag)) from error
 
 
 def _check_classes(classes: object) -> None:
@@ -151,10 +149,18 @@ def _check_classes(classes: object) -> None:
 def _labelled(
     folder: str, names: Sequence[str], classes: Sequence[str] | None
 ) -> tuple[IntArray, tuple[str, ...]] | None:
-    """Each file's label, from the first folder of its name, and the labels' names."""
-    owners = [name.partition(os.sep)[0] if os.sep in name else "" for name in names]
-    if classes is None and not any(owners):
-        return None
+    """Each file's label, and the labels' names."""
+    places = [os.path.dirname(name) for name in names]
+    paths = {place: place.split(os.sep) for place in set(places)}
+    if classes is None:
+        if not any(paths):
+            return None
+        _warn_of_splits(folder, list(paths.values()))
+        owner_of = {place: path[0] for place, path in paths.items()}
+    else:
+        listed = set(classes)
+        owner_of = {p: next(filter(listed.__contains__, path), "") for p, path in paths.items()}
+    owners = [owner_of[place] for place in places]
     ordered = tuple(classes or sorted(set(owners) - {""}))
     numbers = {name: number for number, name in enumerate(ordered)}
     labels = np.fromiter((numbers.get(owner, -1) for owner in owners), np.int64, len(owners))
@@ -165,3 +171,16 @@ def _labelled(
         )
         raise DataError(cause, file=os.path.join(folder, names[row]))
     return labels, ordered
+
+
+def _warn_of_splits(folder: str, paths: list[list[str]]) -> None:
+    """``train/cat`` and ``val/cat`` would get the labels train and val."""
+    below = Counter(second for _, second in {(p[0], p[1]) for p in paths if len(p) > 1})
+    shared = sorted(name for name, count in below.items() if count > 1)
+    if len(shared) > 1:
+        tops = sorted({path[0] for path in paths})
+        warnings.warn(
+            f"{folder}: the labels are the folders {tops[:3]}, though {shared[:3]} recur below "
+            "them; open one split, or list the class folders with classes=",
+            stacklevel=2,
+        )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -60,11 +61,18 @@ class MinariSource(Source):
     ) -> Rows:
         owners, starts = self._places(index)
         samples: list[Sample] = [{TAG: tag} for tag in self.tags(index).tolist()]
+        recent = self._recent.get()
         for owner, rows in group_by(owners):
-            episode = self._recent.get().fetch(owner, self._load)
+            episode = recent.fetch(owner, self._load)
             for row, start in zip(rows.tolist(), starts[rows].tolist(), strict=True):
                 window = slice(start, None if self.steps is None else start + self.steps)
                 samples[row].update(_cut(episode, window))
+        if self.steps is not None and recent.begins_to_thrash(len(index)):
+            warnings.warn(
+                f"{self.describe()}: this order jumps between more episodes than fit the cache, so "
+                "they are read again and again; use .shuffle(window=rows)",
+                stacklevel=2,
+            )
         return Rows.from_samples(samples).select(keys if samples else None)
 
     @cached_property
@@ -124,6 +132,9 @@ class _RecentEpisodes:
     def __init__(self) -> None:
         self._episodes: OrderedDict[int, tuple[Sample, int]] = OrderedDict()
         self._bytes = 0
+        self._evicted: set[int] = set()
+        self._steps_again = self._rows_served = self._loads_again = 0
+        self._warned = False
         self._lock = threading.Lock()
 
     def fetch(self, owner: int, load: Callable[[int], Sample]) -> Sample:
@@ -133,10 +144,23 @@ class _RecentEpisodes:
                 size = sum(np.asarray(leaf).nbytes for leaf in _leaves(episode))
                 self._episodes[owner] = episode, size
                 self._bytes += size
+                if owner in self._evicted:
+                    self._loads_again += 1
+                    self._steps_again += len(episode["rewards"])
             self._episodes.move_to_end(owner)
             while self._bytes > _CACHE_BYTES and len(self._episodes) > 1:
-                self._bytes -= self._episodes.popitem(last=False)[1][1]
+                oldest, (_, size) = self._episodes.popitem(last=False)
+                self._evicted.add(oldest)
+                self._bytes -= size
             return self._episodes[owner][0]
+
+    def begins_to_thrash(self, rows: int) -> bool:
+        """Count delivered rows. True once, when far more steps have been read again for them."""
+        self._rows_served += rows if self._loads_again else 0
+        if self._warned or self._loads_again < 64 or self._steps_again < 4 * self._rows_served:
+            return False
+        self._warned = True
+        return True
 
 
 def _cut(value: Any, window: slice) -> Any:

@@ -84,6 +84,35 @@ def test_function_that_works_in_place_cannot_reach_another_view():
     np.testing.assert_array_equal(plain["image"], NOISE)
 
 
+def test_nested_values_and_tensors_are_not_shared_either():
+    def blacken(sample, rng):
+        sample["more"]["depth"].zero_()
+        return sample
+
+    parts = [
+        blacken,
+        T.Lambda(lambda sample: sample["more"]["depth"].zero_()),
+        T.Wrap(torch.zero_, source="more.depth", takes="unchanged"),
+        T.Compose(),
+    ]
+    views = run(T.MultiView(parts), NOISE, more={"depth": torch.ones(2)})["views"]
+    assert [view["more"]["depth"].sum() for view in views] == [0, 2, 0, 2]
+
+
+def test_multi_view_collates_whichever_transforms_were_skipped():
+    views = T.MultiView([T.RandomHorizontalFlip()] * 2)
+    (batch,) = copies(16).random_map(views).batch(16).collate()
+    flips = sum(view["RandomHorizontalFlip"]["applied"].int() for view in batch["views"])
+    assert set(flips.tolist()) == {0, 1, 2} and set(batch) == {"odd", "views", "seq_tag"}
+
+
+def test_a_column_called_views_is_neither_lost_nor_flattened():
+    with pytest.raises(rb.ConfigError, match="overwrite the key 'views'"):
+        run(T.MultiView([CROP]), NOISE, views=1000)
+    (batch,) = rb.pipe([{"views": 1000}]).batch(1).collate_views()
+    assert batch["views"].tolist() == [1000]
+
+
 def test_collate_views_flattens_and_adds_affinity():
     views = T.MultiView([CROP, T.Compose(CROP, T.GaussianBlur())])
     batches = copies(3).with_index().random_map(views).batch(3)

@@ -55,7 +55,7 @@ def test_transparent_palette_entry_becomes_alpha(tmp_path):
     np.testing.assert_array_equal(alpha, np.where(np.array(image) == 2, 0, 255))
 
 
-@pytest.mark.parametrize("name", ["a.png", "a.tif", "grey.png", "grey.tif", "grey.pgm"])
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.ppm", "grey.png", "grey.tif", "grey.pgm"])
 def test_sixteen_bits_are_scaled_or_kept(tmp_path, name):
     mode, pixels = ("L", DEEP[..., 0]) if "grey" in name else ("RGB", DEEP)
     cv2.imwrite(str(tmp_path / name), pixels if mode == "L" else pixels[..., ::-1])
@@ -98,6 +98,47 @@ def test_damaged_image_names_its_file_and_can_be_skipped(tmp_path, suffix, kept)
     assert [sample["seq_tag"] for sample in left] == ["a", "a", "c", "c"]
 
 
+@pytest.mark.parametrize("progressive", [False, True])
+@pytest.mark.parametrize("stored", ["RGB", "L", "CMYK"])
+def test_jpeg_with_a_hole_is_not_filled_with_grey(tmp_path, stored, progressive):
+    path = tmp_path / "a.jpg"
+    Image.fromarray(np.tile(COLOURS, (8, 8, 1))).convert(stored).save(path, progressive=progressive)
+    content, whole = path.read_bytes(), read(path)
+    path.write_bytes(content[:-500] + content[-50:])
+    with pytest.raises(rb.DataError, match=r"a\.jpg.*damaged: Corrupt JPEG data"):
+        read(path)
+    # Cameras pad before the end mark, and append data after it.
+    for odd in (content[:-2] + bytes(40) + content[-2:], content + b"trailer"):
+        path.write_bytes(odd)
+        assert np.abs(read(path).astype(int) - whole).max() <= 1
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
+def test_unreadable_exif_counts_as_none(tmp_path, suffix):
+    Image.fromarray(COLOURS).save(tmp_path / f"a.{suffix}", exif=b"Exif\0\0garbage!", dpi=(72, 72))
+    assert read(tmp_path / f"a.{suffix}").shape == COLOURS.shape
+
+
+def tiff(content, bits, photometric, planar=1):
+    """Two by two pixels in one uncompressed strip."""
+    tags = {256: 2, 257: 2, 258: bits, 262: photometric, 273: 8, 284: planar}
+    tags |= {277: 3 if photometric == 2 else 1, 279: len(content)}
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, tags[tag]) for tag in sorted(tags))
+    head = b"II*\0" + struct.pack("<I", 8 + len(content))
+    return head + content + struct.pack("<H", len(tags)) + entries + bytes(4)
+
+
+def test_scanners_tiffs_keep_their_brightness(tmp_path):
+    path = tmp_path / "a.tif"
+    path.write_bytes(tiff(bytes.fromhex("fff000000fff"), 12, 1))
+    assert read(path, mode="L").tolist() == [[255, 0], [0, 255]]
+    path.write_bytes(tiff(bytes.fromhex("0000ffffffff0000"), 16, 0))
+    assert read(path, mode="L").tolist() == [[255, 0], [0, 255]]
+    path.write_bytes(tiff(bytes(24), 16, 2, planar=2))
+    with pytest.raises(rb.DataError, match="separate planes"):
+        read(path)
+
+
 def test_no_changed_bit_in_a_png_goes_unnoticed(tmp_path):
     path = tmp_path / "a.png"
     Image.fromarray(COLOURS[:3, :4]).save(path)
@@ -130,6 +171,14 @@ def test_class_folders_give_labels(class_folders):
     assert (one_class[0]["label"], one_class[0]["seq_tag"]) == (2, "bee/0")
     with pytest.raises(rb.DataError, match=r"cat/0\.png: lies in none of the class folders"):
         rb.open_source(class_folders, classes=["ant", "bee"])
+
+
+def test_several_splits_warn_unless_the_classes_are_listed(class_folders, tmp_path):
+    splits = [shutil.copytree(class_folders, tmp_path / name) for name in ("train", "val")]
+    with pytest.warns(UserWarning, match=r"labels are the folders \['train', 'val'\]"):
+        rb.open_source(splits)
+    source = rb.open_source(splits, classes=["ant", "bee", "cat"])
+    assert [sample["label"] for sample in source] == ([0] * 6 + [1] * 4 + [2]) * 2
 
 
 def test_file_beside_the_class_folders_is_refused(class_folders, tmp_path):

@@ -80,6 +80,13 @@ def test_context_avoids_targets_and_equalized_masks_gather():
     assert torch.equal(gathered, torch.stack(expected))
 
 
+def test_a_sample_without_targets_does_not_empty_the_others():
+    views = rb.pipe([{"image": BLANK}]).views(2)
+    masked = views.random_map(T.PerView([T.Compose(), T.ContextTargetsMask()]))
+    with pytest.raises(rb.ConfigError, match="would empty 'masks_target'"):
+        list(masked.batch(2).random_map(T.EqualizeMasks()))
+
+
 def test_fold_views_and_refusals():
     folded = T.fold_views(torch.arange(4), torch.tensor([7, 7, 3, 3]))
     assert [view.tolist() for view in folded] == [[2, 0], [3, 1]]

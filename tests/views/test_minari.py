@@ -87,6 +87,12 @@ def test_filtered_dataset_in_workers(dataset):
     assert rb.open_source(longer).fingerprint() != rb.open_source(dataset).fingerprint()
 
 
+def test_order_that_thrashes_the_cache_warns(dataset, monkeypatch):
+    monkeypatch.setattr("returnn_bridge.sources.minari._CACHE_BYTES", 1)
+    with pytest.warns(UserWarning, match=r"shuffle\(window="):
+        assert len(list(rb.pipe(dataset, steps=1).subset([0, 7] * 40).batch(1))) == 80
+
+
 def test_refusals(dataset, tmp_path):
     with pytest.raises(rb.ConfigError, match="longest episode's 7"):
         rb.pipe(dataset, steps=8)

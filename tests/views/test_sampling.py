@@ -172,6 +172,26 @@ def test_labels_from_a_list_a_map_or_strings():
         list(numbered(0, [1.0, float("nan")]).balance_classes())
 
 
+def test_listed_labels_follow_their_rows_through_shuffles_and_splits():
+    labels = torch.arange(40) % 4
+    part = numbered(0, labels.tolist()).split([0.75, 0.25], seed=1)[0].shuffle()
+    groups = np.reshape(column(part.balance_classes(3, labels=labels, size=24), "label"), (8, 3))
+    assert sorted(groups.tolist()) == [[label] * 3 for label in range(4) for _ in range(2)]
+    with pytest.raises(rb.ConfigError, match="30 labels for 40 rows"):
+        list(part.balance_classes(labels=labels[:30]))
+
+
+def test_views_share_nothing_that_a_map_can_change():
+    def brighten(sample):
+        sample["image"] += 1
+        sample["more"]["depth"] += 1
+        return sample
+
+    rows = [{"image": np.zeros(1), "more": {"depth": np.zeros(1)}}]
+    views = rb.pipe(rows).views(3).map(brighten)
+    assert [(s["image"][0], s["more"]["depth"][0]) for s in views] == [(1, 1)] * 3
+
+
 def test_naming_a_tuple_dataset():
     pipe = rb.pipe(Pairs()).rename(["image", "label"]).shuffle().with_index()
     for sample in pipe:

@@ -249,6 +249,31 @@ def test_probability_and_repeated_records():
     assert [np.array_equal(r["image"], NOISE) for r in results] == list(applied.sum(1) % 2 == 0)
 
 
+def test_skipped_permutation_records_the_identity():
+    record = run(T.RandomChannelPermutation(p=0), NOISE)["RandomChannelPermutation"]
+    assert record["order"].tolist() == [0, 1, 2]
+
+
+def test_big_endian_pixels():
+    deep = NOISE.astype(np.uint16) * 200
+    swapped = run(T.Resize(20), deep.astype(">u2"))["image"]
+    assert distance(swapped, run(T.Resize(20), deep)["image"]).max() == 0
+
+
+@pytest.mark.parametrize(
+    "transform, image, message",
+    [
+        (T.RandomHorizontalFlip(p=1), np.zeros((13, 8, 8)), "no axis of 1 to 4 channels"),
+        (T.Resize(224), np.zeros((1, 50_000), np.uint8), "224 x 11200000; pass max_size"),
+        (T.ToImage("uint8", scale=False), np.full((8, 8), 300, np.uint16), "cannot hold"),
+    ],
+    ids=["ambiguous layout", "sliver", "overflow"],
+)
+def test_images_that_would_go_wrong_are_refused(transform, image, message):
+    with pytest.raises(rb.DataError, match=message):
+        run(transform, image)
+
+
 def test_label_map_moves_with_its_image():
     labels = NOISE[..., 0].astype(np.int64) // 128 * 1000
     keys = {"source": ["image", "labels"]}

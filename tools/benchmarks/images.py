@@ -1,16 +1,20 @@
-"""Workload N: two augmented 224-pixel views of each JPEG."""
+"""Workload N: two augmented 224-pixel views of each JPEG, and each step in OpenCV and Pillow."""
 
 from __future__ import annotations
 
 import math
 import random
-from collections.abc import Iterator
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import Run, drain, workload
 
 IMAGES = 640
+STEP_IMAGES = 40
 BATCH = 32
 SIDE = 224
 JITTER = {"brightness": 0.4, "contrast": 0.4, "saturation": 0.2, "hue": 0.1}
@@ -27,6 +31,48 @@ def two_views(run: Run) -> None:
     limit = run.time("limit: bare JPEG decode", lambda: _decode_all(folder))
     run.report("against Pillow", pillow / ours, at_least=1.5)
     run.report("the limit against Pillow", pillow / limit)
+    _compare_steps(run, sorted(folder.rglob("*.jpg"))[:STEP_IMAGES])
+
+
+def _compare_steps(run: Run, files: list[Path]) -> None:
+    """Each step as our transform, which calls OpenCV, and on an image that Pillow already holds."""
+    import numpy as np
+    from PIL import Image, ImageEnhance, ImageFilter
+
+    from returnn_bridge.transforms import images
+
+    def jitter(name: str, value: float) -> Any:
+        return images.ColorJitter(**{name: (value, value)})
+
+    steps: dict[str, tuple[Any, Callable[[Any], Any]]] = {
+        "resize": (images.Resize((SIDE, SIDE)), lambda x: x.resize((SIDE, SIDE), Image.BILINEAR)),
+        "flip": (images.RandomHorizontalFlip(p=1), lambda x: x.transpose(Image.FLIP_LEFT_RIGHT)),
+        "brightness": (
+            jitter("brightness", 1.2),
+            lambda x: ImageEnhance.Brightness(x).enhance(1.2),
+        ),
+        "contrast": (jitter("contrast", 1.2), lambda x: ImageEnhance.Contrast(x).enhance(1.2)),
+        "saturation": (jitter("saturation", 1.2), lambda x: ImageEnhance.Color(x).enhance(1.2)),
+        "hue": (jitter("hue", 0.05), lambda x: _pillow_hue(x, 0.05)),
+        "blur": (images.GaussianBlur(sigma=1), lambda x: x.filter(ImageFilter.GaussianBlur(1))),
+    }
+    whole = [Image.open(file).convert("RGB") for file in files]
+    small = [image.resize((SIDE, SIDE)) for image in whole]
+    rng = np.random.default_rng(0)
+    for name, (ours, theirs) in steps.items():
+        held = whole if name == "resize" else small
+        samples = [{"image": np.array(image)} for image in held]
+        ratio = _seconds(run, theirs, held) / _seconds(run, partial(ours, rng=rng), samples)
+        run.report(f"{name}: OpenCV against Pillow", ratio)
+
+
+def _seconds(run: Run, step: Callable[[Any], Any], inputs: list[Any]) -> float:
+    passes = []
+    for _ in range(run.passes):
+        start = time.perf_counter()
+        drain(map(step, inputs))
+        passes.append(time.perf_counter() - start)
+    return statistics.median(passes)
 
 
 def _our_batches(folder: Path) -> Iterator[Any]:
@@ -86,17 +132,23 @@ def _pillow_view(image: Any, rng: random.Random) -> Any:
         if name in enhancers:
             view = enhancers[name](view).enhance(1 + change)
         else:
-            hue, *others = view.convert("HSV").split()
-            turned = hue.point([(value + int(change * 255)) % 256 for value in range(256)])
-            view = Image.merge("HSV", [turned, *others]).convert("RGB")
+            view = _pillow_hue(view, change)
     return view.filter(ImageFilter.GaussianBlur(rng.uniform(0.1, 2)))
 
 
+def _pillow_hue(image: Any, turn: float) -> Any:
+    from PIL import Image
+
+    hue, *others = image.convert("HSV").split()
+    turned = hue.point([(value + int(turn * 255)) % 256 for value in range(256)])
+    return Image.merge("HSV", [turned, *others]).convert("RGB")
+
+
 def _decode_all(folder: Path) -> None:
-    import cv2
+    import simplejpeg
 
     for file in folder.rglob("*.jpg"):
-        cv2.imread(str(file))
+        simplejpeg.decode_jpeg(file.read_bytes())
 
 
 def _write_jpegs(folder: Path, count: int) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from returnn_bridge.core.checks import one_of, whole_number
+from returnn_bridge.core.columns import as_value
 from returnn_bridge.core.errors import ConfigError
 from returnn_bridge.core.rows import as_sample
 from returnn_bridge.core.types import TAG, Array
@@ -43,7 +44,7 @@ class ViewMethods(Chainable):
 
     def subset(self, positions: Sequence[int] | Array) -> Pipe:
         """The rows at these positions, in this order."""
-        listed = np.array(positions)
+        listed = np.array(as_value(positions))
         if listed.ndim != 1 or not len(listed) or listed.dtype.kind not in "iu":
             raise ConfigError(f"subset takes a list of whole numbers, not {positions!r:.80}")
         return self.then(Subset(listed.astype(np.int64)))
@@ -68,13 +69,16 @@ class ViewMethods(Chainable):
     ) -> Pipe:
         """Draw ``size`` rows an epoch, in groups of ``per_class`` that share a class and a batch.
 
-        ``labels`` is a key, or a list with one label a row. The classes get ``"equal"`` shares, or
-        shares by their ``"frequency"``. A group repeats a row only if its class is too small.
+        ``labels`` is a key, or a list with one label for each row of the data that was opened. The
+        classes get ``"equal"`` shares, or shares by their ``"frequency"``. A group repeats a row
+        only if its class is too small.
         """
         width = whole_number("per_class", per_class)
         if size is not None and (size := whole_number("size", size)) % width:
             raise ConfigError(f"size={size} must be a multiple of per_class={width}")
-        listed = labels if isinstance(labels, str) else np.array(labels)
+        listed = labels if isinstance(labels, str) else np.array(as_value(labels))
+        if not isinstance(listed, str) and listed.dtype.kind == "O":  # a column of pandas
+            listed = np.array(listed.tolist())
         if not isinstance(listed, str) and (listed.ndim != 1 or listed.dtype.kind not in "biuU"):
             raise ConfigError(f"labels must be a key, or integers or strings, not {labels!r:.80}")
         return self.then(BalanceClasses(width, listed, one_of("shares", shares, SHARES), size))

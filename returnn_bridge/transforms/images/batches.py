@@ -39,6 +39,11 @@ class EqualizeMasks:
             several = isinstance(values[0], list) or np.ndim(values[0]) > 1
             groups = values if several else [[value] for value in values]
             shortest = min(len(mask) for group in groups for mask in group)
+            if not shortest and any(len(mask) for group in groups for mask in group):
+                raise ConfigError(
+                    f"EqualizeMasks would empty {key!r} in the whole batch, since a sample's mask "
+                    "is empty; make the masks for every sample"
+                )
             thinned = [np.stack([_thinned(m, shortest, rng) for m in group]) for group in groups]
             samples = [
                 nested_set(sample, key, masks if several else masks[0])
@@ -87,9 +92,12 @@ def flatten_views(samples: list[Sample]) -> list[Sample]:
     """Each view that ``MultiView`` made as a sample of its own, a sample's views adjacent."""
     flat = []
     for sample in samples:
-        views = sample.get(VIEWS, [{}])
+        views = sample.get(VIEWS)
+        listed = list(views.values()) if isinstance(views, Mapping) else views
+        if not isinstance(listed, list) or not all(isinstance(v, Mapping) for v in listed):
+            flat.append(sample)
+            continue
         outside = {key: value for key, value in sample.items() if key != VIEWS}
-        listed = views.values() if isinstance(views, Mapping) else views
         flat += [{**outside, **view, TAG: sample[TAG]} for view in listed]
     # A record that only some views have is blank in the others.
     records = {k: v for view in flat for k, v in view.items() if _is_record(v)}

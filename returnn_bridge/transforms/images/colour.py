@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from returnn_bridge.core.checks import one_of
-from returnn_bridge.core.errors import ConfigError
-from returnn_bridge.core.types import Array
+from returnn_bridge.core.errors import ConfigError, DataError
+from returnn_bridge.core.types import Array, Sample
 from returnn_bridge.transforms.images import settings
 from returnn_bridge.transforms.images.base import Drawn, ImageTransform, Keyed, Rng, Shape
+from returnn_bridge.transforms.images.keys import has_key, nested_get
 from returnn_bridge.transforms.images.pixels import (
     as_pixels,
     channel_last,
@@ -23,6 +24,7 @@ from returnn_bridge.transforms.images.pixels import (
     full_scale,
     opencv,
     rescaled,
+    shape_of,
     split_alpha,
     stored_as,
     to_grey,
@@ -69,7 +71,7 @@ class ToImage(Keyed):
     def _converted(self, pixels: Array) -> Array:
         planes = np.ascontiguousarray(np.moveaxis(channel_last(pixels), -1, -3))
         if self.mean is None:
-            return rescaled(planes, self.dtype) if self.scale else planes.astype(self.dtype)
+            return rescaled(planes, self.dtype) if self.scale else self._cast(planes)
         if {len(self.shift), len(self.spread)} - {1, planes.shape[-3]}:
             raise ConfigError(
                 f"mean={self.mean} and std={self.std} do not fit an image of "
@@ -81,6 +83,15 @@ class ToImage(Keyed):
         result *= (1 / (white * self.spread)).astype(exact)
         result -= (self.shift / self.spread).astype(exact)
         return result.astype(self.dtype, copy=False)
+
+    def _cast(self, planes: Array) -> Array:
+        limits = np.finfo(self.dtype) if self.dtype.startswith("float") else np.iinfo(self.dtype)
+        if float(planes.min()) < float(limits.min) or float(planes.max()) > float(limits.max):
+            raise DataError(
+                f"{self.dtype} cannot hold values from {planes.min()} to {planes.max()}; "
+                "choose another dtype, or scale=True"
+            )
+        return planes.astype(self.dtype)
 
 
 @dataclass
@@ -191,6 +202,12 @@ class RandomChannelPermutation(ImageTransform):
 
     def apply(self, image: Array, drawn: Drawn, position: int) -> Array:
         return image.take(drawn["order"], axis=2)
+
+    def recorded(self, sample: Sample, record: Drawn) -> Sample:
+        if not record["applied"] and has_key(sample, self.sources[0]):
+            channels = shape_of(as_pixels(nested_get(sample, self.sources[0])))[2]
+            record = {**record, "order": np.arange(channels)}
+        return super().recorded(sample, record)
 
 
 @dataclass

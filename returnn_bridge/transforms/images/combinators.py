@@ -14,7 +14,7 @@ from returnn_bridge.core.columns import as_value
 from returnn_bridge.core.errors import ConfigError
 from returnn_bridge.core.fingerprints import digest, function_name
 from returnn_bridge.core.types import TAG, Sample
-from returnn_bridge.planning.views import VIEW
+from returnn_bridge.planning.views import VIEW, unshared
 from returnn_bridge.transforms.images.base import Rng, Transform
 from returnn_bridge.transforms.images.keys import nested_get, nested_set
 
@@ -55,7 +55,7 @@ class Lambda(Transform):
         function("Lambda's function", self.function)
 
     def run(self, sample: Sample, rng: Rng) -> Sample:
-        result: Sample = nested_set(sample, self.target, self.function(sample))
+        result: Sample = nested_set(sample, self.target, self.function(unshared(sample)))
         return result
 
 
@@ -74,6 +74,8 @@ class Conditional(Transform):
         value = nested_get(sample, self.key)
         if isinstance(value, Mapping) and "applied" in value:  # another transform's record
             value = value["applied"]
+        if isinstance(value, np.ndarray) and value.size != 1:
+            raise ConfigError(f"Conditional needs one value under {self.key!r}, not {value.size}")
         return _run(self.transform, sample, rng) if bool(value) == self.when else self.skip(sample)
 
     def skip(self, sample: Sample) -> Sample:
@@ -164,7 +166,7 @@ class FixedSeed(Transform):
 class MultiView(Transform):
     """One view for each transform of a list or dict, as a list or dict under ``"views"``.
 
-    Each view is a whole sample with a ``view_idx``. Keys that no view changed also stay outside.
+    Each view is a whole sample with a ``view_idx``. Keys without images also stay outside.
     """
 
     transforms: Parts
@@ -173,17 +175,16 @@ class MultiView(Transform):
         self.branches = _named(self.name, self.transforms)
 
     def run(self, sample: Sample, rng: Rng) -> Sample:
+        if VIEWS in sample:
+            raise ConfigError(f"MultiView would overwrite the key {VIEWS!r}; rename or drop it")
         # A generator each, so that changing one view's transform leaves the others as they were.
         seed = int(rng.integers(1 << 63))
         views = {
             name: _run(part, {**sample, VIEW: number}, seeds.generator(seed, number))
             for number, (name, part) in enumerate(self.branches.items())
         }
-        shared = {
-            key: value
-            for key, value in sample.items()
-            if all(view.get(key) is value for view in views.values())
-        }
+        # Not by what the views changed: that depends on their draws, and all samples must collate.
+        shared = {key: value for key, value in sample.items() if not _holds_image(value)}
         named = isinstance(self.transforms, Mapping)
         return {**shared, VIEWS: views if named else list(views.values())}
 
@@ -200,20 +201,16 @@ def _run(part: Part, sample: Sample, rng: Rng) -> Sample:
         return part.run(sample, rng)
     if callable(getattr(part, "forward", None)):
         raise ConfigError(f"{function_name(part)} works on images; put it inside Wrap(...)")
-    # Views share their arrays, and a function of the user's may work in place.
-    own = {k: v.copy() if isinstance(v, np.ndarray) else v for k, v in sample.items()}
-    copies = dict(own)
-    result = part(own, rng)
+    result = part(unshared(sample), rng)
     if not isinstance(result, Mapping):
         raise ConfigError(f"{function_name(part)} must return the sample, not {result!r:.60}")
-    return {
-        key: sample[key] if _is_untouched(value, copies.get(key), sample.get(key)) else value
-        for key, value in result.items()
-    }
+    return dict(result)
 
 
-def _is_untouched(value: Any, copy: Any, original: Any) -> bool:
-    return isinstance(value, np.ndarray) and value is copy and np.array_equal(value, original)
+def _holds_image(value: Any) -> bool:
+    if isinstance(value, Mapping | list | tuple):
+        return any(map(_holds_image, value.values() if isinstance(value, Mapping) else value))
+    return hasattr(value, "getbands") or getattr(value, "ndim", 0) > 1
 
 
 def _skip(part: Part, sample: Sample) -> Sample:

@@ -1,17 +1,21 @@
-"""From an image file's bytes to upright pixels."""
+"""From an image file to upright pixels."""
 
 from __future__ import annotations
 
+import functools
 import io
+import re
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from returnn_bridge.core.errors import DataError
-from returnn_bridge.core.types import Array
+from returnn_bridge.core.checks import import_extra
+from returnn_bridge.core.errors import DataError, Error
+from returnn_bridge.core.types import Array, PathLike
 from returnn_bridge.transforms.images.pixels import (
+    MAX_PIXELS,
     full_scale,
     opencv,
     pillow,
@@ -22,13 +26,12 @@ from returnn_bridge.transforms.images.pixels import (
 )
 
 MODES = ("RGB", "RGBA", "L")
-#: Where Pillow begins to suspect a decompression bomb.
-MAX_PIXELS = 89_478_485
 
 # Pillow knows more, among them PostScript, which it hands to another program.
-_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
-_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, IndexError, struct.error)
-_ORIENTATION = 0x0112
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "AVIF", "TIFF", "GIF", "PPM")
+# libjpeg's other complaints are about oddities of cameras, such as padding, that cost no pixels.
+_LOST_JPEG_DATA = re.compile("premature end|bad (Huffman|arithmetic) code|instead of RST", re.I)
+_BITS, _PHOTOMETRIC, _ORIENTATION, _PLANAR = 258, 262, 274, 284
 _UPRIGHT: dict[int, Callable[[Array], Array]] = {
     2: np.fliplr,
     3: lambda pixels: np.rot90(pixels, 2),
@@ -41,47 +44,101 @@ _UPRIGHT: dict[int, Callable[[Array], Array]] = {
 
 
 def decode_image(
-    content: bytes, mode: str = "RGB", dtype: str = "uint8", max_pixels: int = MAX_PIXELS
+    file: PathLike | bytes, mode: str = "RGB", dtype: str = "uint8", max_pixels: int = MAX_PIXELS
 ) -> Array:
-    """``[height, width, channels]``, or ``[height, width]`` in mode ``"L"``."""
+    """A file, or its content, as ``[height, width, channels]``; without channels in mode "L"."""
+    try:
+        with io.BytesIO(file) if isinstance(file, bytes) else open(file, "rb") as stream:
+            pixels = _upright_pixels(stream, max_pixels)
+    except OSError as error:
+        raise DataError(f"cannot be read: {error.strerror}") from error
+    return np.ascontiguousarray(_in_dtype(_in_mode(pixels, mode), dtype))
+
+
+def _upright_pixels(stream: BinaryIO, max_pixels: int) -> Array:
     images = pillow()
     try:
-        with images.open(io.BytesIO(content), formats=_FORMATS) as image:
+        with images.open(stream, formats=_formats()) as image:
             if image.width * image.height > max_pixels:
                 raise DataError(
                     f"the image has {image.width} x {image.height} pixels, "
                     f"more than max_pixels={max_pixels}"
                 )
-            pixels = np.atleast_3d(_stored_pixels(image, content))
-            # Both libraries turn a TIFF as they decode it.
-            turn = None if image.format == "TIFF" else image.getexif().get(_ORIENTATION)
+            pixels = np.atleast_3d(_stored_pixels(image, stream))
+            turn = _turn(image)
+    except (Error, MemoryError):
+        raise
     except images.UnidentifiedImageError as error:
-        cause = f"is no image in a known format ({', '.join(_FORMATS)}), or its header is damaged"
-        raise DataError(cause if content else "the file is empty") from error
-    except images.DecompressionBombError as error:
+        cause = f"is no image in a known format ({', '.join(_formats())}), or its header is damaged"
+        raise DataError(cause if stream.seek(0, io.SEEK_END) else "the file is empty") from error
+    except (images.DecompressionBombError, images.DecompressionBombWarning) as error:
         raise DataError(f"the image is too large to decode: {error}") from error
-    except (*_DAMAGE, opencv().error) as error:
+    except Exception as error:  # Pillow's parsers raise almost any type
         raise DataError(f"the image is damaged: {error}") from error
-    if turn in _UPRIGHT:
-        pixels = _UPRIGHT[turn](pixels)
-    return np.ascontiguousarray(_in_dtype(_in_mode(pixels, mode), dtype))
+    return pixels if turn is None else turn(pixels)
 
 
-def _stored_pixels(image: Any, content: bytes) -> Array:
-    cv2 = opencv()
+@functools.cache
+def _formats() -> tuple[str, ...]:
+    """Those that this version of Pillow reads."""
+    known = set(pillow().registered_extensions().values())
+    return tuple(name for name in _FORMATS if name in known)
+
+
+def _turn(image: Any) -> Callable[[Array], Array] | None:
+    if image.format == "TIFF":  # both libraries turn it as they decode it
+        return None
+    try:
+        return _UPRIGHT.get(image.getexif().get(_ORIENTATION))
+    except (SyntaxError, ValueError, struct.error):  # viewers too show such a file as it is stored
+        return None
+
+
+def _stored_pixels(image: Any, stream: BinaryIO) -> Array:
     if image.format == "PNG":  # decoding alone skips the checksums of the pixels
-        pillow().open(io.BytesIO(content), formats=["PNG"]).verify()
-    # Some versions of OpenCV fill a JPEG that is cut short with grey, so it gets only whole ones.
-    if image.format == "JPEG" and image.mode == "RGB" and content.endswith(b"\xff\xd9"):
-        flags = cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION
-    elif image.mode in ("RGB", "RGBA") and any(";16" in str(tile[3]) for tile in image.tile):
-        flags = cv2.IMREAD_UNCHANGED  # Pillow would keep only the upper 8 of the 16 bits
-    else:
-        pixels = pillow_pixels(image)
-        # Pillow opens a 16-bit PGM as 32-bit integers.
-        fits = pixels.dtype == np.int32 and image.format in ("PPM", "PNG")
-        return pixels.astype(np.uint16) if fits else pixels
-    decoded = cv2.imdecode(np.frombuffer(content, np.uint8), flags)
+        pillow().open(stream, formats=["PNG"]).verify()
+    if image.format in ("JPEG", "MPO") and (checked := _jpeg_pixels(image, stream)) is not None:
+        return checked
+    if image.format == "TIFF" and image.mode != "F" and np.max(image.tag_v2.get(_BITS, 1)) > 8:
+        return _deep_tiff_pixels(image, stream)
+    if image.mode in ("RGB", "RGBA") and re.search(";16B|'RGB', 65535", str(image.tile)):
+        return _deep_colours(stream)
+    pixels = pillow_pixels(image)
+    # Pillow opens a 16-bit PGM as 32-bit integers.
+    return pixels.astype(np.uint16) if pixels.dtype == np.int32 else pixels
+
+
+def _jpeg_pixels(image: Any, stream: BinaryIO) -> Array | None:
+    """None leaves the file to Pillow, which, like OpenCV, fills lost data with grey in silence."""
+    decode = import_extra("simplejpeg", "vision").decode_jpeg
+    space = {"L": "GRAY", "RGB": "RGB", "CMYK": "CMYK"}[image.mode]
+    try:
+        pixels: Array = decode(_content(stream), space, strict=True)
+    except ValueError as error:
+        if _LOST_JPEG_DATA.search(str(error)):
+            raise
+        return None
+    return None if space == "CMYK" else pixels
+
+
+def _deep_tiff_pixels(image: Any, stream: BinaryIO) -> Array:
+    tags, bits = image.tag_v2, int(np.max(image.tag_v2[_BITS]))
+    if len(image.getbands()) > 1 and tags.get(_PLANAR) == 2:
+        raise DataError(f"{bits}-bit colour in separate planes is not supported; interleave them")
+    if image.mode in ("RGB", "RGBA"):
+        return _deep_colours(stream)
+    pixels = pillow_pixels(image)
+    if pixels.dtype != np.uint16:
+        return pixels
+    if bits < 16:
+        pixels = rescaled(pixels / (2**bits - 1), np.uint16)
+    return ~pixels if tags.get(_PHOTOMETRIC) == 0 else pixels  # 0 means that 0 is white
+
+
+def _deep_colours(stream: BinaryIO) -> Array:
+    """Pillow would keep only 8 of the 16 bits."""
+    cv2 = opencv()
+    decoded = cv2.imdecode(np.frombuffer(_content(stream), np.uint8), cv2.IMREAD_UNCHANGED)
     if decoded is None:
         raise ValueError("its pixels cannot be decoded")
     order = cv2.COLOR_BGR2RGB if decoded.shape[2] == 3 else cv2.COLOR_BGRA2RGBA
@@ -89,9 +146,14 @@ def _stored_pixels(image: Any, content: bytes) -> Array:
     return result
 
 
+def _content(stream: BinaryIO) -> bytes:
+    stream.seek(0)
+    return stream.read()
+
+
 def _in_mode(pixels: Array, mode: str) -> Array:
     if pixels.dtype.kind == "i":
-        raise DataError(f"the image holds {pixels.dtype} values, which have no value of white")
+        raise DataError("the image holds signed or 32-bit integers, which have no value of white")
     colours, alpha = split_alpha(pixels)
     if mode == "L":
         return to_grey(colours)[..., 0]
@@ -105,10 +167,7 @@ def _in_mode(pixels: Array, mode: str) -> Array:
 
 
 def _in_dtype(pixels: Array, dtype: str) -> Array:
-    if (
-        pixels.dtype.kind == "f"
-        and dtype != "float32"
-        and not np.all((pixels >= 0) & (pixels <= 1))
-    ):
+    is_narrowed = pixels.dtype.kind == "f" and dtype != "float32"
+    if is_narrowed and not np.all((pixels >= 0) & (pixels <= 1)):
         raise DataError(f"the image holds floats outside 0 to 1, which {dtype} cannot; use float32")
     return rescaled(pixels, dtype)

@@ -17,6 +17,7 @@ from returnn_bridge.core.checks import function, one_of
 from returnn_bridge.core.columns import as_value
 from returnn_bridge.core.errors import ConfigError
 from returnn_bridge.core.local import ProcessLocal
+from returnn_bridge.planning.views import unshared
 from returnn_bridge.transforms.images.base import Drawn, Keyed, Rng
 from returnn_bridge.transforms.images.pixels import (
     as_pixels,
@@ -62,7 +63,7 @@ class Wrap(Keyed):
         import torch
 
         if self.takes == "unchanged":
-            return value.copy() if hasattr(value, "copy") else value
+            return unshared(value)
         pixels = as_pixels(value)
         is_photo = pixels.dtype == np.uint8 and pixels.ndim < 4
         as_read = is_photo and not is_channel_first(pixels)

@@ -15,7 +15,7 @@ from returnn_bridge.core.errors import ConfigError, DataError
 from returnn_bridge.core.types import Array
 from returnn_bridge.transforms.images import settings
 from returnn_bridge.transforms.images.base import Drawn, ImageTransform, Rng, Shape
-from returnn_bridge.transforms.images.pixels import opencv
+from returnn_bridge.transforms.images.pixels import MAX_PIXELS, opencv
 
 _INTERPOLATIONS = {"nearest": "INTER_NEAREST", "bilinear": "INTER_LINEAR", "bicubic": "INTER_CUBIC"}
 _PADDINGS = ("constant", "edge", "reflect", "symmetric")
@@ -67,6 +67,11 @@ class Resize(_Resampling):
             if self.max_size is not None and long > self.max_size:
                 short, long = max(int(self.max_size) * short // long, 1), int(self.max_size)
             sides = (short, long) if image.shape[0] == shorter else (long, short)
+            if short * long > max(MAX_PIXELS, image.size):
+                raise DataError(
+                    f"Resize would blow {image.shape[0]} x {image.shape[1]} pixels up to "
+                    f"{sides[0]} x {sides[1]}; pass max_size="
+                )
         return resized(image, *sides, self.methods[position], self.antialias)
 
 

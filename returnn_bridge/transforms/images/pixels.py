@@ -13,6 +13,9 @@ from returnn_bridge.core.columns import as_value
 from returnn_bridge.core.errors import ConfigError, DataError
 from returnn_bridge.core.types import Array
 
+#: Where Pillow begins to suspect a decompression bomb.
+MAX_PIXELS = 89_478_485
+
 _MOST_CHANNELS = 4
 
 
@@ -37,16 +40,25 @@ def as_pixels(value: Any) -> Array:
         raise ConfigError(f"an image must be an array, a tensor or a Pillow image: {value!r:.60}")
     if not 2 <= pixels.ndim <= 4 or not pixels.size:
         raise DataError(f"an array of shape {pixels.shape} is neither an image nor a clip")
-    return pixels
+    if pixels.ndim > 2 and min(pixels.shape[-3], pixels.shape[-1]) > _MOST_CHANNELS:
+        raise DataError(
+            f"an array of shape {pixels.shape} has no axis of 1 to {_MOST_CHANNELS} channels "
+            "before or after its height and width; give a grey clip one, or for more channels "
+            "use Wrap(function, takes='unchanged')"
+        )
+    return _native(pixels)
 
 
 def pillow_pixels(image: Any) -> Array:
     """Grey or RGB values, with alpha if there is any; never palette indices or inks."""
     if image.mode in ("I", "F") or image.mode.startswith("I;16"):
-        pixels = np.array(image)
-        return pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
+        return _native(np.array(image))
     mode = ("L" if image.mode in ("1", "L", "LA") else "RGB") + "A" * image.has_transparency_data
     return np.array(image if image.mode == mode else image.convert(mode))
+
+
+def _native(pixels: Array) -> Array:
+    return pixels if pixels.dtype.isnative else pixels.astype(pixels.dtype.newbyteorder("="))
 
 
 def is_channel_first(pixels: Array) -> bool:
@@ -122,7 +134,5 @@ def to_grey(pixels: Array) -> Array:
 
 def split_alpha(pixels: Array) -> tuple[Array, Array]:
     """The one or three colour channels, and the alpha channel or no channel."""
-    if pixels.shape[2] > _MOST_CHANNELS:
-        raise DataError(f"an image of shape {pixels.shape} is neither grey nor RGB")
     colours = 3 if pixels.shape[2] >= 3 else 1
     return pixels[..., :colours], pixels[..., colours:]
