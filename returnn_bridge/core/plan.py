@@ -83,6 +83,7 @@ class Plan:
         return np.asarray(lengths)[self.index]
 
     def tags(self) -> Array:
+        """Each row's tag."""
         return self.source.tags(self.index)
 
     def column(self, key: str) -> Any:
@@ -131,6 +132,7 @@ class Plan:
         return self.take(mask).counted(**{reason: lost}) if lost else self
 
     def batch(self, bounds: IntArray) -> Plan:
+        """The same rows, cut into batches at these offsets, from 0 to the number of rows."""
         return self._with(bounds=bounds)
 
     def take_groups(self, groups: IntArray) -> Plan:
@@ -157,6 +159,7 @@ class Plan:
         return self.take(slice(begin, end))
 
     def counted(self, **counts: SupportsInt) -> Plan:
+        """The same plan, with these numbers added to the loader's statistics."""
         total = dict(self.counts)
         for reason, count in counts.items():
             if int(count):

@@ -33,6 +33,7 @@ class Ragged:
 
     @classmethod
     def from_offsets(cls, values: Array, offsets: IntArray) -> Ragged:
+        """Row ``i`` is ``values[offsets[i] : offsets[i + 1]]``."""
         offsets = np.asarray(offsets, np.int64)
         return cls(ArrayFrames(values), offsets[:-1], np.diff(offsets))
 

@@ -62,6 +62,7 @@ class Rows:
         return Rows(self.tags, {k: c.load() if isinstance(c, Ragged) else c for k, c in columns})
 
     def samples(self) -> list[Sample]:
+        """One dict a row."""
         keys = [*self.columns, TAG]
         values = [*map(values_of, self.columns.values()), self.tags.tolist()]
         return [

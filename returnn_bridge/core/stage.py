@@ -109,7 +109,10 @@ class Stage(BaseStage, ABC):
 
     @abstractmethod
     def apply(self, plan: Plan, context: Context) -> Plan | Unfinished:
-        """The new plan. :class:`Unfinished` is allowed only where ``context.final`` is false."""
+        """The new plan.
+
+        :class:`Unfinished` is allowed only where ``context.final`` is false.
+        """
 
     def length_keys(self) -> Sequence[str] | None:
         """The keys whose lengths the stage uses; None for every key with a time axis."""

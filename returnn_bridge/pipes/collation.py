@@ -53,9 +53,18 @@ class Collate(BaseStage):
         return [key for setting in settings if isinstance(setting, dict) for key in setting]
 
     @cached_property
-    def _changes_nothing(self) -> bool:
-        settings = (self.pad, self.dtype, self.packed, self.left, self.multiple)
-        return settings == (0, None, False, False, 1)
+    def _plain_dtypes(self) -> dict[tuple[str, np.dtype[Any]], np.dtype[Any] | None]:
+        return {}
+
+    def _plain_dtype(self, path: str, stored: np.dtype[Any]) -> np.dtype[Any] | None:
+        """The dtype of a key that needs only zeros on the right and a safe cast; else None."""
+        if (path, stored) not in self._plain_dtypes:
+            dtype = self._dtype(path, stored)
+            defaults = (self.pad, 0), (self.packed, False), (self.left, False), (self.multiple, 1)
+            plain = all(_setting(setting, path, usual) == usual for setting, usual in defaults)
+            plain = plain and np.can_cast(stored, dtype) and self._wanted(path, True) != "bfloat16"
+            self._plain_dtypes[path, stored] = dtype if plain else None
+        return self._plain_dtypes[path, stored]
 
     def collate(self, rows: Rows, tally: Tally) -> dict[str, Any]:
         """``tally`` gains the numbers of frames and of padding frames."""
@@ -70,18 +79,23 @@ class Collate(BaseStage):
         self, columns: Mapping[str, Column], prefix: str, tags: Array, tally: Tally
     ) -> dict[str, Any]:
         batch: dict[str, Any] = {}
-        as_stored = self._changes_nothing
         for key, column in columns.items():
-            if as_stored and type(column) is Ragged and column.frames.dtype not in _WIDENED:
+            path = f"{prefix}{key}"
+            if key == "image":
+                _refuse_mixed_channels(column, path, tags)
+            if (
+                type(column) is Ragged
+                and (plain := self._plain_dtype(path, column.frames.dtype)) is not None
+            ):
                 # The usual case, in which looking up settings costs as much as copying tokens.
                 lengths = column.lengths
                 width, frames = int(lengths[lengths.argmax()]), int(np.add.reduce(lengths))
-                batch[key] = to_tensor(column.frames.padded(column.starts, lengths, width, 0))
+                values = column.frames.padded(column.starts, lengths, width, 0)
+                batch[key] = to_tensor(values.astype(plain, copy=False))
                 batch[f"{key}:seq_len"] = to_tensor(lengths.astype(np.int32))
                 tally["frames"] += frames
                 tally["padding_frames"] += len(lengths) * width - frames
                 continue
-            path = f"{prefix}{key}"
             if not isinstance(column, Ragged) and column.dtype.kind == "O":
                 if all(value is ABSENT for value in column):
                     continue
@@ -234,6 +248,15 @@ def _unified(column: Array, path: str, tags: Array) -> Column:
             raise DataError(cause, place=sequence(tags[row]))
     dtype = np.result_type(*{value.dtype for value in values})
     return column_of([value.astype(dtype, copy=False) for value in values])
+
+
+def _refuse_mixed_channels(column: Column, path: str, tags: Array) -> None:
+    """Padding a grey ``[1, H, W]`` image to the size of a colour one would make it red."""
+    if isinstance(column, Ragged) and len(column.frame_shape) == 2:
+        channels = column.lengths
+        if channels.min() < channels.max() <= 4:
+            cause = f"{path!r} has fewer channels than others in its batch; convert with RGB()"
+            raise DataError(cause, place=sequence(tags[channels.argmin()]))
 
 
 def _is_list_of_dicts(value: Any) -> bool:

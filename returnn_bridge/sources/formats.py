@@ -45,11 +45,13 @@ class Format:
         folder = absolute(path)
         return self.owns_folder is not None and os.path.isdir(folder) and self.owns_folder(folder)
 
+    @property
+    def function(self) -> Callable[..., Source]:
+        module, name = self.opener.split(":")
+        return getattr(importlib.import_module(f"returnn_bridge.sources.{module}"), name)
+
     def open(self, files: Any, options: Mapping[str, Any]) -> Source:
-        module, function = self.opener.split(":")
-        opener = getattr(importlib.import_module(f"returnn_bridge.sources.{module}"), function)
-        source: Source = call_with_options(f"the {self.name} format", opener, files, **options)
-        return source
+        return call_with_options(f"the {self.name} format", self.function, files, **options)
 
 
 FORMATS = (
@@ -85,7 +87,13 @@ FORMATS = (
     Format("numpy_dump", "numpy_dump:open_numpy_dump", finds_files=True),
     Format("text_dict", "text_dict:open_text_dict"),
     Format("bliss", "bliss:open_bliss", (".xml", ".xml.gz"), minor=True),
-    Format("audio", "audio_files:open_audio_files", probes.AUDIO, (b"fLaC", b"OggS", b"NIST_1A")),
+    Format(
+        "audio",
+        "audio_files:open_audio_files",
+        probes.AUDIO,
+        (b"fLaC", b"OggS", b"NIST_1A"),
+        probes.is_wave,
+    ),
     Format("video", "video_files:open_video_files", probes.VIDEO),
     Format("images", "image_files:open_image_files", probes.IMAGES),
     Format("records", "records:open_records", probes.RECORDS, minor=True),
@@ -98,6 +106,14 @@ def open_paths(
     paths: PathLike | Sequence[PathLike], *, format: str | None = None, **options: Any
 ) -> Source:
     """The source for a file, folder, glob or list of them; ``format`` overrides detection."""
+    chosen, files = find_format(paths, format, options)
+    return chosen.open(files, options)
+
+
+def find_format(
+    paths: PathLike | Sequence[PathLike], format: str | None, options: Mapping[str, Any]
+) -> tuple[Format, Any]:
+    """The format, and what its opener takes: the files, or else the paths as they were named."""
     named = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     chosen = None if format is None else BY_NAME[one_of("format", format, BY_NAME)]
     if chosen is None:
@@ -107,10 +123,17 @@ def open_paths(
     ):
         chosen = BY_NAME["tokens"]
     if chosen is not None and chosen.finds_files:
-        return chosen.open(named, options)
+        return chosen, named
     files = Files(file for path in named for file in _data_files(path, chosen))
     files.from_pattern = not all(os.path.isfile(absolute(path)) for path in named)
-    return (chosen or _detect(Probe(files[0], options))).open(files, options)
+    if chosen is None:
+        # An empty file tells nothing; its reader reports it, or skips it on request.
+        chosen = _detect(Probe(next(filter(_has_content, files), files[0]), options))
+    return chosen, files
+
+
+def _has_content(file: Path) -> bool:
+    return file.is_file() and file.stat().st_size > 0
 
 
 def _data_files(path: PathLike, chosen: Format | None) -> list[Path]:

@@ -18,16 +18,23 @@ RECORDS = tuple(
     for suffix in (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
     for packed in ("", ".gz")
 )
-AUDIO = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".sph", ".aiff", ".aif", ".au", ".caf", ".w64")
-IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
-VIDEO = (".mp4", ".mkv", ".webm", ".mov", ".avi")
+AUDIO = (
+    *(".wav", ".wave", ".w64", ".rf64", ".flac", ".ogg", ".oga", ".opus", ".mp3"),
+    *(".sph", ".nist", ".aiff", ".aif", ".aifc", ".au", ".snd", ".caf"),
+)
+IMAGES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".avif", ".heic"),
+    *(".tif", ".tiff", ".gif", ".ppm", ".pgm", ".pbm", ".pnm"),
+)
+VIDEO = (".mp4", ".m4v", ".mkv", ".webm", ".mov", ".avi")
 NPY_MAGIC = b"\x93NUMPY"
+_HEAD_BYTES = 4096
 _HEADERS = (NPY_MAGIC, b"PK\x03\x04", b"\x89HDF", b"PAR1", b"ARROW1", b"SP_ARC1")
 #: The file with which a tokenisation job describes its output folder.
 TOKEN_FOLDER_MARK = "tokens.json"
 
 _AUDIO_CELL = re.compile(
-    rb'(?i)\.(?:wav|flac|ogg|opus|mp3|sph|aiff?|caf|w64)"? *(?:[,;|\t\r\n}]|$)'
+    rb'(?i)(?:%b)"? *(?:[,;|\t\r\n}]|$)' % "|".join(map(re.escape, AUDIO)).encode()
 )
 _OGGZIP_INDEX = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*\{")
 
@@ -45,7 +52,7 @@ class Probe:
             raise DataError("is not a regular file", file=self.path)
         try:
             with self.path.open("rb") as file:
-                return file.read(4096)
+                return file.read(_HEAD_BYTES)
         except OSError as error:
             raise DataError(f"cannot be read: {error.strerror}", file=self.path) from error
 
@@ -59,6 +66,10 @@ def holds_tokens(probe: Probe) -> bool:
         (".txt", ".gz", *RECORDS, *AUDIO, *IMAGES, *VIDEO)
     )
     return probe.asks("dtype") and not has_format and not probe.head.startswith(_HEADERS)
+
+
+def is_wave(probe: Probe) -> bool:
+    return probe.head.startswith((b"RIFF", b"RF64")) and probe.head[8:12] == b"WAVE"
 
 
 def lists_audio(probe: Probe) -> bool:
@@ -77,8 +88,10 @@ def lists_audio(probe: Probe) -> bool:
 
 def names_a_caption_list(probe: Probe) -> bool:
     head = probe.head.replace(b"\0", b"") if probe.path.suffix.lower() == ".txt" else b""
-    lines = head.strip().splitlines()
-    return len(lines) == 1 and b"," in lines[0] and lines[0].rstrip(b'" ').endswith(b".json")
+    lines = [line for line in head.splitlines() if line.strip()]
+    if len(probe.head) == _HEAD_BYTES:
+        lines = lines[:-1]  # it may be cut off
+    return bool(lines) and all(b"," in n and n.rstrip(b'" ').endswith(b".json") for n in lines)
 
 
 def is_token_folder(folder: Path) -> bool:

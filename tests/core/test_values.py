@@ -191,3 +191,16 @@ def test_explain_names_the_tier_without_reading(build, tier, capsys):
     else:
         assert len(pipe) > 0
     assert source.reads == []
+
+
+def test_one_pad_value_leaves_masks_false():
+    samples = [{"data": np.arange(n), "mask": np.ones(n, bool)} for n in (1, 2)]
+    (batch,) = rb.pipe(samples).batch(2).collate(pad=7)
+    assert batch["data"].tolist() == [[0, 7], [0, 1]]
+    assert batch["mask"].tolist() == [[True, False], [True, True]]
+
+
+def test_a_grey_image_is_not_padded_into_a_colour_one():
+    samples = [{"image": np.ones((channels, 2, 2), "float32")} for channels in (3, 1)]
+    with pytest.raises(rb.DataError, match="'seq-1'.*fewer channels"):
+        list(rb.pipe(samples).batch(2).collate())
