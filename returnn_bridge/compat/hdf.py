@@ -76,6 +76,3 @@ class NextGenHDFDataset(_HdfFiles):
     ):
         self.input_stream_name = input_stream_name
         super().__init__(files, input_stream_name, kwargs)
-
-    def get_target_list(self) -> list[str]:
-        return [key for key in super().get_target_list() if key != self.input_stream_name]

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import math
 import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -22,19 +23,24 @@ from returnn_bridge.sources.hdf import open_hdf
 from returnn_bridge.sources.hdf_returnn import Declared, ReturnnHdfSource
 from returnn_bridge.writing.atomic import atomic_file
 from returnn_bridge.writing.hdf import HdfDraft
+from returnn_bridge.writing.hdf_streams import TEXT_RUN
 from returnn_bridge.writing.inputs import row_blocks
 
 W = TypeVar("W", bound="_Writer")
 
 
 class _Writer:
+    _state = "new"
+
     def __init__(self, filename: PathLike, overwrite: bool):
         self.filename = os.fspath(filename)
+        self._process = os.getpid()
         self._declared: dict[str, Declared] = {}
         self._open = contextlib.ExitStack()
         draft = self._open.enter_context(atomic_file(filename, overwrite=overwrite))
-        self._draft = self._open.enter_context(HdfDraft(draft))
         self._state = "open"
+        with self._guarded():
+            self._draft = self._open.enter_context(HdfDraft(draft))
 
     def close(self) -> None:
         """Write the file. Closing again does nothing."""
@@ -43,6 +49,12 @@ class _Writer:
                 self._draft.finish(self._declared)
                 self._open.close()
             self._state = "closed"
+
+    def __del__(self) -> None:
+        if self._state == "open" and self._process == os.getpid():
+            message = f"{self.filename} was not written: its writer was never closed"
+            warnings.warn(message, stacklevel=1)
+            self.__exit__(GeneratorExit, GeneratorExit(), None)
 
     def __enter__(self: W) -> W:
         return self
@@ -84,7 +96,7 @@ class SimpleHDFWriter(_Writer):
             raise unsupported("SimpleHDFWriter's swmr=True (reading a file while it is written)")
         if os.path.exists(filename) and not extend_existing_file:
             raise ConfigError(f"{filename} exists already; remove it or set extend_existing_file")
-        if labels and len(labels) != dim:
+        if labels is not None and len(labels) not in (0, dim):
             raise ConfigError(f"dim is {dim}, but there are {len(labels)} labels")
         self.dim, self.labels = dim, labels
         self.ndim = (1 if dim is None else 2) if ndim is None else ndim
@@ -96,8 +108,13 @@ class SimpleHDFWriter(_Writer):
             self._declare(DATA, dim, labels)
             for key, (size, rank, dtype) in self._extra_type.items():
                 self._declare(key, size, None)
-                if key not in self._draft.streams and dtype != "string" and rank in (1, 2):
-                    self._draft.declare(key, Field(np.dtype(dtype).name, (None, size)[:rank]))
+                if key in self._draft.streams or self._draft.count:
+                    continue
+                if dtype == "string":
+                    self._draft.declare(key, TEXT_RUN)
+                elif rank < 2 or (rank == 2 and size):
+                    shape = (None, size)[: max(rank, 1)]
+                    self._draft.declare(key, Field(np.dtype(dtype).name, shape))
             for key, names in (extra_labels or {}).items():
                 self._declare(key, len(names), names)
 
@@ -110,7 +127,7 @@ class SimpleHDFWriter(_Writer):
     ) -> None:
         """``seq_len`` holds each row's length, or a dict of those by axis (batch not counted).
 
-        Rows of ``extra`` are stored whole.
+        Rows of ``extra`` are stored whole. A known key that it lacks gets empty rows.
         """
         lengths = dict(seq_len) if isinstance(seq_len, Mapping) else {0: seq_len}
         extra = dict(extra or {})
@@ -121,10 +138,11 @@ class SimpleHDFWriter(_Writer):
                 )
             if extra.keys() & {DATA, TAG, *(["sizes"] if len(lengths) > 1 else [])}:
                 raise ConfigError(f"one of the extra keys {sorted(extra)} is taken; rename it")
-            samples = []
+            samples, empty = [], self._empty_extras()
             for row, tag in enumerate(seq_tag):
                 sizes = {axis: int(lengths[axis][row]) for axis in sorted(lengths)}
                 sample = {
+                    **empty,
                     TAG: tag,
                     DATA: self._input(np.asarray(as_value(inputs[row])), sizes, tag),
                 }
@@ -150,11 +168,17 @@ class SimpleHDFWriter(_Writer):
         cut = padded[tuple(map(slice, sizes.values()))]
         return np.reshape(cut, (math.prod(sizes.values()), *fixed))
 
-    def _extra(self, key: str, value: Any, tag: object) -> Any:
-        if isinstance(value, str):
-            return str(value)
+    def _empty_extras(self) -> Sample:
+        fields = {key: stream.field for key, stream in self._draft.streams.items()}
+        return {
+            key: np.zeros((0, *(size or 0 for size in field.shape[1:])), field.dtype)
+            for key, field in fields.items()
+            if field.shape
+        }
+
+    def _extra(self, key: str, value: Any, tag: object) -> Array:
         values = np.atleast_1d(as_value(value))
-        if key not in self._extra_type:
+        if key not in self._extra_type or self._extra_type[key][2] == "string":
             return values
         converted = values.astype(self._extra_type[key][2])
         if converted.dtype.kind in "biu" and np.any(converted != values):
@@ -166,7 +190,8 @@ class SimpleHDFWriter(_Writer):
         known = self._declared.get(key, Declared(None, None))
         if dim is not None and known.dim not in (None, 1, dim):
             raise ConfigError(f"{key!r} has the dim {known.dim} in {self.filename}, not {dim}")
-        self._declared[key] = Declared(dim or known.dim, tuple(labels or ()) or known.labels)
+        names = () if labels is None else tuple(map(str, labels))
+        self._declared[key] = Declared(dim or known.dim, names or known.labels)
 
     def _copy_existing(self) -> None:
         existing = open_hdf([self.filename])

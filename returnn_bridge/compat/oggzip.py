@@ -30,6 +30,7 @@ from returnn_bridge.transforms.vocabularies import load_vocabulary
 __all__ = ["ExtractAudioFeatures", "OggZipDataset"]
 
 _RAW = "raw"
+_SUBSET_SEED = 42
 
 
 class OggZipDataset(Dataset):
@@ -50,7 +51,7 @@ class OggZipDataset(Dataset):
         segment_file: PathLike | None = None,
         zip_audio_files_have_name_as_prefix: bool = True,
         fixed_random_subset: float | None = None,
-        fixed_random_subset_seed: int = 42,
+        fixed_random_subset_seed: int = _SUBSET_SEED,
         epoch_wise_filter: Any = None,
         duration_tolerance: float = DURATION_TOLERANCE,
         **kwargs: Any,
@@ -74,6 +75,9 @@ class OggZipDataset(Dataset):
                 for at in layouts
             ]
         )
+        if fixed_random_subset_seed != _SUBSET_SEED and not fixed_random_subset:
+            message = "fixed_random_subset_seed has no effect without fixed_random_subset"
+            warnings.warn(message, stacklevel=2)
         if segment_file or fixed_random_subset:
             plan = Plan.of(corpus)
             plan = _listed(plan, segment_file) if segment_file else plan

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -63,7 +64,12 @@ def _labels(
     allophone_file: PathLike,
     phoneme_file: PathLike | None = None,
     state_tying_file: PathLike | None = None,
+    verbose_out: Any = None,
 ) -> AllophoneLabels:
+    if verbose_out is not None:
+        warnings.warn("allophone_labeling: nothing is written to verbose_out", stacklevel=2)
+    if phoneme_file is not None and state_tying_file is not None:
+        warnings.warn("as in RETURNN, state_tying_file overrides phoneme_file", stacklevel=2)
     if phoneme_file is None and state_tying_file is None:
         raise ConfigError("allophone_labeling needs phoneme_file or state_tying_file")
     labels = AllophoneLabels(allophone_file, phoneme_file, state_tying_file)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -15,7 +15,8 @@ from returnn_bridge.core.fingerprints import digest, file_digest
 from returnn_bridge.core.types import Array, IntArray
 from returnn_bridge.sources.cache import cached_arrays
 from returnn_bridge.sources.transcripts import PackedStrings
-from returnn_bridge.transforms.audio.decoding import Encoded, Header, frames_of_span, read_header
+from returnn_bridge.transforms.audio.containers import Encoded, Header
+from returnn_bridge.transforms.audio.decoding import frames_of_span, read_header
 
 log = logging.getLogger("returnn_bridge")
 
@@ -58,18 +59,15 @@ class Clips(ABC):
             None if self.spans is None else (float(self.spans[row, 0]), float(self.spans[row, 1]))
         )
 
-    def header(self, row: int) -> Header:
-        header, span = read_header(self.encoded(row)), self.span(row)
-        if span is None:
-            return header
-        start, stop = frames_of_span(span, header.frames, header.rate)
-        return header._replace(frames=stop - start)
-
-    def header_or_zeros(self, row: int) -> Header:
+    def header_or_zeros(self, row: int, read: Callable[[Encoded], Header] = read_header) -> Header:
         try:
-            return self.header(row)
+            header, span = read(self.encoded(row)), self.span(row)
+            if span is None:
+                return header
+            start, stop = frames_of_span(span, header.frames, header.rate)
         except DataError:  # reading the row raises it again, where a pipe may skip it
             return Header(0, 0, 0)
+        return header._replace(frames=stop - start)
 
     def headers(self) -> IntArray:
         """``[rows, 3]``: frames, rate and channels, or zeros for a clip that cannot be opened."""
@@ -89,7 +87,9 @@ class Clips(ABC):
         return headers
 
     def scan(self) -> list[Header]:
-        return [self.header_or_zeros(row) for row in range(len(self))]
+        # Segments share recordings, some of which tell their length only by being decoded.
+        read = read_header if self.spans is None else cache(read_header)
+        return [self.header_or_zeros(row, read) for row in range(len(self))]
 
 
 class FileClips(Clips):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ from returnn_bridge.core.checks import call_with_options, known_keys
 from returnn_bridge.core.errors import ConfigError, DataError
 from returnn_bridge.core.source import Source
 from returnn_bridge.core.types import DATA, TAG, Array
+from returnn_bridge.sources import probes
 from returnn_bridge.sources.arrow import MemoryStore
 from returnn_bridge.sources.audio_clips import FileClips
 from returnn_bridge.sources.audio_options import AudioOptions, takes_audio_options
@@ -29,7 +29,6 @@ from returnn_bridge.sources.table_options import table_source
 from returnn_bridge.sources.transcripts import CLASSES, TEXT
 from returnn_bridge.transforms.vocabularies import load_vocabulary
 
-_AUDIO_PATH = re.compile(r"\.(wav|flac|ogg|opus|mp3|sph|aiff?|au|caf|w64)\s*$", re.I)
 # The first of these that a manifest has is taken, unless an option names another.
 _TEXT_COLUMNS = (TEXT, "transcript", "transcription", "sentence")
 _TAG_COLUMNS = (TAG, "seq_name", "utt_id", "id")
@@ -129,10 +128,14 @@ def _first(names: Sequence[str], records: Records) -> str | None:
 
 def _audio_column(records: Records, path: Path) -> str:
     top = records.table.slice(0, _PROBED_ROWS).to_pydict()
+    if ".json" not in path.name.lower() and (named := [*filter(_is_audio_path, top)]):
+        raise DataError(
+            f"has no header row, or a column called {named[0]!r}; put a line with names such as "
+            "'file' and 'text' above the clips, or else pass audio_column=",
+            file=path,
+        )
     candidates = [
-        name
-        for name, cells in top.items()
-        if 2 * sum(bool(_AUDIO_PATH.search(c)) for c in cells if isinstance(c, str)) >= len(cells)
+        n for n, cells in top.items() if 2 * sum(map(_is_audio_path, cells)) >= len(cells)
     ]
     candidates = [n for n in candidates if n not in (*_TAG_COLUMNS, *_TEXT_COLUMNS)] or candidates
     if len(candidates) == 1:
@@ -142,6 +145,10 @@ def _audio_column(records: Records, path: Path) -> str:
     else:
         cause = f"the columns {candidates} could each hold the audio paths"
     raise ConfigError(f"{path}: {cause}; pass audio_column=, or format='records' for the table")
+
+
+def _is_audio_path(cell: object) -> bool:
+    return isinstance(cell, str) and cell.rstrip().lower().endswith(probes.AUDIO)
 
 
 def _filled_cells(records: Records, name: str, path: Path) -> list[str]:

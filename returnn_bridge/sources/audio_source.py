@@ -22,12 +22,14 @@ from returnn_bridge.core.source import Source
 from returnn_bridge.core.types import DATA, Array, IntArray
 from returnn_bridge.sources.audio_clips import Clips, sorting_lengths
 from returnn_bridge.sources.audio_options import AudioOptions
-from returnn_bridge.transforms.audio.decoding import Header, decode, resample, resampled_length
+from returnn_bridge.transforms.audio.containers import Header
+from returnn_bridge.transforms.audio.decoding import decode, resample, resampled_length
 
 log = logging.getLogger("returnn_bridge")
 
 RATE = "sample_rate"
 _SEED_SALT = hashing.derive("audio")
+_LONGEST_BAD_CLIP_SECONDS = 3600
 
 
 class AudioSource(WrapperSource):
@@ -56,7 +58,9 @@ class AudioSource(WrapperSource):
             return rows
         draws = hashing.combine(index if seeds is None else seeds, _SEED_SALT)
         clips = list(zip(index.tolist(), rows.tags.tolist(), draws.tolist(), strict=True))
-        lengths = None if self._headers is None else self.lengths(DATA)
+        # A clip without a header must raise before a batch is sized by its listed duration.
+        is_measured = self._headers is not None and self._headers[index, 0].all()
+        lengths = self.lengths(DATA) if is_measured else None
         data: Column
         if lengths is None or DATA not in keys:
             decoded = [self._clip(*clip) for clip in clips]
@@ -181,7 +185,8 @@ class AudioSource(WrapperSource):
         samples, rates = self._headers[:, 0].copy(), self._headers[:, 1].copy()
         if unreadable.any():
             rates[unreadable] = self._first_header.rate
-            samples[unreadable] = np.fmax(listed * rates, 1)[unreadable]
+            seconds = np.minimum(listed, _LONGEST_BAD_CLIP_SECONDS)
+            samples[unreadable] = np.fmax(seconds * rates, 1)[unreadable]
         self._warn_of(
             unreadable | (abs(samples / rates - listed) > self.options.duration_tolerance)
         )

@@ -49,10 +49,12 @@ class _StreamColumn(StoredColumn):
             labels = tuple(decode_text(name, self.file, "a label") for name in names[()].tolist())
         dense = self.parser == "feature_sequence"
         classes = None if dense or names is None else len(names)
-        if not len(self.tags) or self.parser == "segment_alignment":
+        if not len(self.tags):
             return Field("float32" if dense else "int32", (None,), classes, labels)
         first = self._dataset(group["data"], self.tags[np.array([0])][0])
-        return Field(first.dtype.name, (None, *first.shape[1:]), classes, labels)
+        if dense and len(labels or ()) != first.shape[1]:
+            labels = None
+        return Field(first.dtype.name, (None, *first.shape[1:] * dense), classes, labels)
 
     @cached_property
     def lengths(self) -> IntArray:
@@ -90,7 +92,7 @@ class _StreamColumn(StoredColumn):
         require_written(self.file, dataset, lambda _: sequence(tag))
         values: Array = dataset[()]
         if self.parser == "segment_alignment":
-            return self._expand(values, tag)
+            values = self._expand(values, tag)
         if (values.dtype.name, values.shape[1:]) != (self.field.dtype, self.field.shape[1:]):
             raise self._error(tag, f"is {Field.of(values)}, but the first sequence is {self.field}")
         return values
@@ -102,7 +104,7 @@ class _StreamColumn(StoredColumn):
         durations = segments[:, 1].astype(np.int64)
         if np.any(durations < 0) or durations.sum(dtype=np.float64) > _LONGEST_ALIGNMENT:
             raise self._error(tag, f"has a negative duration or over {_LONGEST_ALIGNMENT} frames")
-        frames = np.zeros((durations.sum(), 2), np.int32)
+        frames = np.zeros((durations.sum(), 2), segments.dtype.name)
         frames[:, 0] = segments[:, 0].repeat(durations)
         frames[durations.cumsum()[durations > 0] - 1, 1] = 1
         return frames.reshape(-1)

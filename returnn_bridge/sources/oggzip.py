@@ -22,8 +22,8 @@ from returnn_bridge.sources.oggzip_index import Index, Layout
 from returnn_bridge.sources.stored_file import StoredFile
 from returnn_bridge.sources.transcripts import CLASSES, TEXT, Transcripts
 from returnn_bridge.sources.zip_members import ZipMembers
-from returnn_bridge.transforms.audio import decoding
-from returnn_bridge.transforms.audio.decoding import Header
+from returnn_bridge.transforms.audio import containers
+from returnn_bridge.transforms.audio.containers import Header
 from returnn_bridge.transforms.vocabularies import Vocabulary, load_vocabulary
 
 _INDEX_SUFFIXES = (".txt.gz", ".txt")
@@ -163,9 +163,9 @@ class _ZipClips(Clips):
     def _quick_header(self, row: int) -> Header | None:
         """From the two ends of a Vorbis clip, where they agree with the listed duration."""
         with suppress(DataError):
-            for tail in decoding.VORBIS_TAIL_BYTES:
-                ends = self.members.ends(row, decoding.VORBIS_HEAD_BYTES, tail)
-                if header := decoding.vorbis_header(*ends):
+            for tail in containers.VORBIS_TAIL_BYTES:
+                ends = self.members.ends(row, containers.VORBIS_HEAD_BYTES, tail)
+                if header := containers.vorbis_header(*ends):
                     error = abs(header.frames / header.rate - self.durations[row])
                     return header if error < _ROUNDING_SECONDS else None
         return None

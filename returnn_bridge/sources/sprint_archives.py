@@ -13,6 +13,7 @@ from returnn_bridge.core.errors import DataError, sequence
 from returnn_bridge.core.types import Array, PathLike
 from returnn_bridge.sources.stored_file import StoredFile
 from returnn_bridge.transforms.literals import read_lines
+from returnn_bridge.transforms.literals.text import MAX_FILE_BYTES
 
 _MAGIC = b"SP_ARC1\0"
 _BEGIN, _END = struct.pack("<I", 0xAA55AA55), struct.pack("<I", 0x55AA55AA)
@@ -75,6 +76,8 @@ def read_entry(file: StoredFile, name: bytes, position: int, size: int, compress
     stored = memoryview(raw)[before : -len(_END)]
     if not compressed:
         return bytes(stored)
+    if size > MAX_FILE_BYTES:
+        raise DataError(f"the entry unpacks to more than the limit of {MAX_FILE_BYTES >> 20} MiB")
     inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # zlib or gzip
     try:
         content = inflater.decompress(stored, size + 1)

@@ -63,8 +63,8 @@ class SprintCache(Source):
         index = self._kept("sprint-index-1", lambda: list_entries(self.archives))
         self._names, self._entries = index["names"], index["entries"]
         self.is_alignment = labels is not None
-        if len(self):
-            self.is_alignment = self._decoded(0, sprint_entries.is_alignment)
+        for first in np.flatnonzero(self._entries["size"])[:1]:
+            self.is_alignment = self._decoded(first, sprint_entries.is_alignment)
         if labels is not None and not self.is_alignment:
             raise ConfigError(f"allophone_file has no effect on {self.path}, which holds features")
         self._dim = 0

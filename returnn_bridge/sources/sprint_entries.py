@@ -15,9 +15,14 @@ _ALIGNMENT = struct.pack("<I", 14) + b"flow-alignment"
 _RUNS = struct.Struct("<4x8sI")  # which alphabet, number of frames
 FEATURE_HEADER_BYTES = len(_FEATURES) + 4
 STATE_SHIFT = 26
+# RASR ends a feature vector or an alignment with its start and end time.
+_TIMES_BYTES = 16
+_LONGEST_ALIGNMENT = 1 << 26
 
 
 def is_alignment(content: bytes) -> bool:
+    if not content:
+        raise DataError("the entry is empty")
     if not content.startswith((_FEATURES, _ALIGNMENT)):
         found = content[4 : 4 + min(int.from_bytes(content[:4], "little"), 40)]
         raise DataError(f"holds {found!r}, but only vector-f32 and flow-alignment can be read")
@@ -26,7 +31,7 @@ def is_alignment(content: bytes) -> bool:
 
 def frame_bytes(dim: int) -> int:
     """A frame is its size, its values, and two times."""
-    return 4 + 4 * dim + 16
+    return 4 + 4 * dim + _TIMES_BYTES
 
 
 def features(content: bytes) -> Array:
@@ -57,6 +62,8 @@ def alignment_length(content: bytes) -> int:
         raise DataError("the alignment is weighted, which cannot be read; store a Viterbi one")
     if count > 26 * len(content):  # five bytes stand for at most 128 frames
         raise DataError(f"the alignment is too short for its {count} frames")
+    if count > _LONGEST_ALIGNMENT:
+        raise DataError(f"the alignment has {count} frames, over the limit of {_LONGEST_ALIGNMENT}")
     return int(count)
 
 
@@ -72,6 +79,6 @@ def alignment(content: bytes) -> IntArray:
         if run:  # zero announces a time, which is no frame
             values += content[at + 1 : at + 1 + size] * (1 if run < 128 else 256 - run)
         at += 1 + size
-    if len(values) != 4 * count or at != len(content):
+    if len(values) != 4 * count or len(content) - at not in (0, _TIMES_BYTES):
         raise DataError(f"the alignment's runs do not add up to its {count} frames")
     return np.frombuffer(values, "<u4")

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import io
+import bz2
 import lzma
 import struct
 import zipfile
 import zlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from returnn_bridge.transforms.literals.text import MAX_FILE_BYTES
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _UTF8_NAME, _ENCRYPTED = 0x800, 0x1
-_FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, ValueError)
+_LZMA_MEMORY = 1 << 28
 
 
 def list_members(path: PathLike) -> dict[str, zipfile.ZipInfo]:
@@ -26,7 +27,7 @@ def list_members(path: PathLike) -> dict[str, zipfile.ZipInfo]:
     try:
         with zipfile.ZipFile(path) as archive:
             infos = archive.infolist()
-    except (*_FAULTS, NotImplementedError, struct.error) as error:
+    except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError, struct.error) as error:
         cause = f"is not a whole zip archive; it may be cut short or damaged ({error})"
         raise DataError(cause, file=path) from error
     if any(info.flag_bits & _ENCRYPTED for info in infos):
@@ -43,7 +44,7 @@ def member_table(infos: Sequence[zipfile.ZipInfo | None]) -> IntArray:
         for info in infos
     ]
     # Only a damaged directory has numbers beyond 62 bits, and reading then says so.
-    return np.minimum(np.array(rows, object), 1 << 62).astype(np.int64).reshape(-1, 5)
+    return np.clip(np.array(rows, object), -1, 1 << 62).astype(np.int64).reshape(-1, 5)
 
 
 class ZipMembers:
@@ -59,16 +60,16 @@ class ZipMembers:
         if method != zipfile.ZIP_STORED and size > MAX_FILE_BYTES:
             cause = f"a member unpacks to more than the limit of {MAX_FILE_BYTES >> 20} MiB"
             raise DataError(cause, file=self.file.path)
-        packed = bytes(self.file.read(self._start(row), packed_size))
-        if method == zipfile.ZIP_STORED and zlib.crc32(packed) == crc:
-            return packed
-        info = zipfile.ZipInfo("the member")
-        info.compress_size, info.file_size = packed_size, size
-        info.CRC, info.compress_type = crc, method
+        content = bytes(self.file.read(self._start(row), packed_size))
         try:
-            return zipfile.ZipExtFile(io.BytesIO(packed), "r", info).read(size)
-        except (*_FAULTS, NotImplementedError) as error:
-            raise DataError(f"the archive is damaged: {error}", file=self.file.path) from error
+            if method != zipfile.ZIP_STORED:
+                content = _unpacked(content, method, size + 1)
+        except (zlib.error, lzma.LZMAError, OSError, NotImplementedError) as error:
+            raise DataError(f"a member cannot be unpacked: {error}", file=self.file.path) from error
+        if len(content) != size or zlib.crc32(content) != crc:
+            cause = "the archive is damaged: a member fails its checksum"
+            raise DataError(cause, file=self.file.path)
+        return content
 
     def ends(self, row: int, head: int, tail: int) -> tuple[bytes, bytes]:
         """The member's first and last bytes, without those between unless it is compressed."""
@@ -86,6 +87,21 @@ class ZipMembers:
             cause = f"the archive is damaged: no member starts at byte {position}"
             raise DataError(cause, file=self.file.path)
         return position + _LOCAL_HEADER.size + name + extra
+
+
+def _unpacked(packed: bytes, method: int, limit: int) -> bytes:
+    """At most ``limit`` bytes. ``zipfile`` would unpack bzip2 and LZMA without a bound."""
+    unpacker: Any
+    if method == zipfile.ZIP_DEFLATED:
+        unpacker = zlib.decompressobj(-zlib.MAX_WBITS)
+    elif method == zipfile.ZIP_BZIP2:
+        unpacker = bz2.BZ2Decompressor()
+    elif method == zipfile.ZIP_LZMA:
+        unpacker = lzma.LZMADecompressor(lzma.FORMAT_ALONE, _LZMA_MEMORY)
+        packed = packed[4:9] + b"\xff" * 8 + packed[9:]  # as a .lzma file of unknown size
+    else:
+        raise NotImplementedError(f"compression method {method} is unknown; zip the files anew")
+    return bytes(unpacker.decompress(packed, limit))
 
 
 def _name_of(info: zipfile.ZipInfo) -> str:

@@ -22,8 +22,10 @@ _UNFIT = (pa.ArrowException, OverflowError, TypeError, ValueError)
 
 def table_of(rows: Rows) -> pa.Table:
     """The tags, then each key. Arrays become nested lists; None and missing keys become null."""
-    columns = {TAG: pa.array(rows.tags.tolist(), pa.string())}
-    for key, column in rows.columns.items():
+    columns = {}
+    for key, column in {TAG: rows.tags, **rows.columns}.items():
+        if not isinstance(key, str):
+            raise DataError(f"the key {key!r} cannot name a Parquet column; make it a string")
         try:
             columns[key] = _array_of(column)
         except _UNFIT as error:
@@ -85,7 +87,8 @@ def _array_of(column: Column) -> pa.Array:
     if isinstance(column, Ragged):
         return pa.LargeListArray.from_arrays(offsets_of(column.lengths), _nested(column.joined()))
     if column.dtype.kind != "O":
-        return _nested(column) if column.dtype.kind not in "UT" else pa.array(column.tolist())
+        is_text = column.dtype.kind in "UT"
+        return pa.array(column.tolist(), pa.string()) if is_text else _nested(column)
     values = [None if value is ABSENT else value for value in column]
     present = [value for value in values if value is not None]
     if present and all(isinstance(value, np.ndarray) for value in present):

@@ -21,6 +21,8 @@ from returnn_bridge.core.types import Array
 
 _SLAB_BYTES = 8 << 20
 SLAB_ROWS = 1 << 14
+#: One axis of strings.
+TEXT_RUN = Field("str", (None,))
 
 
 class ForgivingFile(io.FileIO):
@@ -86,7 +88,7 @@ class Spool:
 
 
 class TextSpool:
-    """Strings, one for each sequence."""
+    """Strings end to end."""
 
     def __init__(self, folder: Path, what: str):
         self.what = what
@@ -123,7 +125,7 @@ def _encode(text: str, what: str, tag: object) -> bytes:
 
 
 class Stream:
-    """One key. A scalar or a string is stored as a sequence of one frame."""
+    """One key. A scalar or a lone string is stored as a sequence of one frame."""
 
     def __init__(self, folder: Path, key: str, field: Field):
         self.key = key
@@ -145,7 +147,11 @@ class Stream:
     def append(self, column: Column, tags: Array) -> None:
         lengths = column.lengths if isinstance(column, Ragged) else np.ones(len(tags), np.int64)
         if isinstance(self.values, TextSpool):
-            self.values.append(np.asarray(column).tolist(), tags)
+            texts = np.asarray(column).tolist()
+            if self.field == TEXT_RUN:
+                lengths = np.fromiter(map(len, texts), np.int64, len(texts))
+                texts = [text for run in texts for text in run]
+            self.values.append(texts, tags.repeat(lengths))
         elif lengths.any():
             frames = column.joined() if isinstance(column, Ragged) else column
             self.values.append(frames)
@@ -170,7 +176,7 @@ def storable(key: str, column: Column, tags: Array, expected: Field | None) -> t
     elif column.dtype.kind != "O":
         found = [Field.of(column.dtype.type())]
     else:
-        found = [Field.of(value) for value in column]
+        found = [TEXT_RUN if _is_text_run(value) else Field.of(value) for value in column]
     expected = expected or found[0]
     for row, field in enumerate(found):
         value = None if isinstance(column, Ragged) else column[row]
@@ -186,3 +192,9 @@ def storable(key: str, column: Column, tags: Array, expected: Field | None) -> t
         raise DataError(f"{key!r} {cause}", place=sequence(tags[row]))
     is_boxed = not isinstance(column, Ragged) and column.dtype.kind == "O"
     return (column_of(np.asarray(column).tolist()) if is_boxed else column), expected
+
+
+def _is_text_run(value: object) -> bool:
+    if not isinstance(value, np.ndarray) or value.ndim != 1 or value.dtype.kind not in "OUT":
+        return False
+    return all(isinstance(text, str) for text in value)

@@ -22,7 +22,7 @@ _BLOCK_ROWS = 4096
 
 
 def row_blocks(data: Any) -> Iterator[Rows]:
-    """One pass over a path, source, pipe, loader, or iterable of samples or lists of samples.
+    """One pass over paths, a source, pipe or loader, or an iterable of samples or their lists.
 
     No block is empty, and each is loaded. Blocks hold some megabytes.
     """
@@ -53,7 +53,8 @@ def fields_of(data: Any) -> Mapping[str, Field]:
 
 
 def _opened(data: Any) -> Any:
-    return open_paths(data) if isinstance(data, str | os.PathLike) else data
+    named = data if isinstance(data, list | tuple) and data else [data]
+    return open_paths(data) if all(isinstance(x, str | os.PathLike) for x in named) else data
 
 
 def _chain_of(data: Any) -> Chain | None:

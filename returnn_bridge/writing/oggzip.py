@@ -15,6 +15,7 @@ from returnn_bridge.core.errors import ConfigError, DataError, sequence
 from returnn_bridge.core.types import DATA, TAG, Array, PathLike, Sample
 from returnn_bridge.sources.audio_source import RATE
 from returnn_bridge.sources.transcripts import TEXT
+from returnn_bridge.transforms.audio.decoding import RATES
 from returnn_bridge.writing.atomic import atomic_file
 from returnn_bridge.writing.inputs import row_blocks
 
@@ -49,8 +50,8 @@ def write_oggzip(
     text_key: str | None = None,
     codec: str = "vorbis",
     overwrite: bool = False,
-) -> Path:
-    """Write the waveforms, texts and tags of ``data``: a path, source, pipe or iterable.
+) -> int:
+    """Write the waveforms, texts and tags of one pass over ``data``, and return their number.
 
     Waveforms are ``[time]`` or ``[time, channels]``, as floats from -1 to 1 or as int16. Their
     rate is each sample's ``sample_rate``, or else the option. The text is that of ``text_key``,
@@ -78,7 +79,7 @@ def write_oggzip(
             entries.append(repr({**entry, "seq_name": sample[TAG]}) + ",\n")
         index = _member(f"{target.stem}.txt")
         archive.writestr(index, f"[\n{''.join(entries)}]\n", zipfile.ZIP_DEFLATED)
-    return target
+    return len(entries)
 
 
 def _member(name: str) -> zipfile.ZipInfo:
@@ -131,8 +132,9 @@ def _waveform_of(sample: Sample, key: str, codec: _Codec) -> Array:
 
 
 def _encode(audio: Array, rate: int, codec: _Codec) -> bytes:
-    if codec.subtype == "VORBIS" and rate not in _VORBIS_RATES:
-        raise DataError(f"Vorbis cannot hold {rate} Hz; pass codec='flac'")
+    rates = _VORBIS_RATES if codec.subtype == "VORBIS" else RATES
+    if rate not in rates:
+        raise DataError(f"this codec takes {rates[0]} to {rates[-1]} Hz, not {rate}")
     content = io.BytesIO()
     try:
         with soundfile.SoundFile(

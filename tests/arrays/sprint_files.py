@@ -42,8 +42,10 @@ def write_cache(path, entries, compression="plain", index=True):
     return path
 
 
+# RASR writes them after the runs.
+TIMES = struct.pack("<dd", 0.0, 0.05)
 ALIGNMENTS = {
-    "c/2": alignment_entry(5, [(2, (1, 0), (1, 1)), (0, (2, 0)), (-3, (2, 2))]),
+    "c/2": alignment_entry(5, [(2, (1, 0), (1, 1)), (0, (2, 0)), (-3, (2, 2))]) + TIMES,
     "c/1": alignment_entry(3, [(-3, (0, 0))], b"AALPHRLE"),
 }
 

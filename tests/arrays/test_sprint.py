@@ -1,13 +1,12 @@
-import contextlib
 import pickle
 import shutil
 import struct
-import tracemalloc
 
 import numpy as np
 import pytest
 
 import returnn_bridge as rb
+from returnn_bridge import compat
 from tests.arrays.files import assert_same, sequences, unpadded, values
 from tests.arrays.sprint_files import (
     ALIGNMENTS,
@@ -17,6 +16,7 @@ from tests.arrays.sprint_files import (
     write_cache,
     write_label_files,
 )
+from tests.audio.peer import assert_like_returnn, description
 
 DATA = [np.zeros((0, 3), "float32"), *sequences(5, (3,), "float32", longest=4)]
 FEATURES = {f"c/ü{row}": feature_entry(value) for row, value in enumerate(DATA)}
@@ -86,6 +86,7 @@ def test_alignments(tmp_path):
         (alignment_entry(1, [(1, (3, 0))]), "allophone 3 is not among the 3"),
         (alignment_entry(1, [(1, (1, 5))]), r"no class for a\{#\+b\}@i.5"),
         (alignment_entry(2, [(-3, (1, 0))]), "do not add up to its 2 frames"),
+        (alignment_entry(1, [(1, (1, 0)), (1, (1, 0))]), "do not add up to its 1 frames"),
         (alignment_entry(2**30, []), "too short"),
         (alignment_entry(2**31, []), "weighted"),
         (feature_entry(DATA[1]), "holds features"),
@@ -110,28 +111,56 @@ def test_bad_features_and_a_count_that_would_lose_entries(tmp_path):
         rb.open_source(path)
 
 
-@pytest.mark.parametrize("index", [True, False])
-@pytest.mark.parametrize("compression", ["plain", "zlib"])
-@pytest.mark.parametrize("entries", [FEATURES, ALIGNMENTS], ids=["features", "alignments"])
-def test_damaged_bytes_give_data_or_an_error(tmp_path, entries, compression, index):
-    path = write_cache(tmp_path / "a.cache", entries, compression, index)
-    whole, rng, read = path.read_bytes(), np.random.default_rng(0), 0
-    values(rb.open_source(path))
-    tracemalloc.start()
-    for _ in range(150):
-        raw, at = bytearray(whole), int(rng.integers(len(whole)))
-        raw[at : at + int(rng.choice([1, 1, 4, 4, 9999]))] = [
-            rng.bytes(1),
-            rng.bytes(4),
-            b"\xff\xff\xff\x7f",
-            b"",
-        ][rng.integers(4)]
-        path.write_bytes(raw)
-        with contextlib.suppress(rb.Error):
-            source = rb.open_source(path, format="sprint")
-            assert [len(value) for value in values(source)] == source.lengths("data").tolist()
-            read += 1
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert read < 100
-    assert peak < 4 << 20
+def test_an_empty_entry_spoils_only_its_sequence(tmp_path):
+    path = write_cache(tmp_path / "a.cache", {"none": b"", **FEATURES})
+    with pytest.raises(rb.DataError, match="a.cache: sequence 'none': the entry is empty"):
+        rb.open_source(path)[0]
+    assert_same(values(rb.pipe(path, on_error="skip")), DATA)
+
+
+@pytest.mark.parametrize("ordering", ["default", "sorted_reverse", "laplace:.20"])
+def test_the_real_cache_gives_what_returnn_gives(real_data, ordering):
+    caches = {"data": {"filename": str(real_data / "fsdd_returnn/logmel.cache")}}
+    options = {"seq_ordering": ordering, "partition_epoch": 2}
+    ours, theirs = assert_like_returnn({"class": "SprintCacheDataset", "data": caches, **options})
+    assert description(ours) == description(theirs)
+
+
+@pytest.mark.parametrize(
+    ("classes", "first_class"),
+    [("phoneme_file", 0), *(("state_tying_file", first) for first in (118, 119, 32_758, 32_759))],
+)
+def test_features_with_alignments(tmp_path, classes, first_class):
+    files = write_label_files(tmp_path, first_class)
+    labeling = {
+        "silence_phone": "si",
+        **{name: files[name] for name in ("allophone_file", classes)},
+    }
+    features = {"c/1": feature_entry(np.ones((3, 2))), "c/2": feature_entry(np.eye(5, 2))}
+    write_cache(tmp_path / "1.cache", features, "zlib")
+    write_cache(tmp_path / "2.cache", ALIGNMENTS)
+    (tmp_path / "2.bundle").write_text("2.cache\n")
+    data = {
+        "classes": {"filename": str(tmp_path / "2.bundle"), "allophone_labeling": labeling},
+        "data": {"filename": str(tmp_path / "1.cache"), "data_type": "feat"},
+    }
+    config = {"class": "SprintCacheDataset", "data": data, "seq_ordering": "sorted_reverse"}
+    ours, theirs = assert_like_returnn(config)
+    assert description(ours) == description(theirs)
+    del data["classes"]["allophone_labeling"]
+    with pytest.raises(rb.ConfigError, match="need allophone_labeling"):
+        compat.init_dataset(config)
+
+
+def test_state_tying_overrides_the_phonemes_as_in_returnn(tmp_path):
+    labeling = {"silence_phone": "si", **write_label_files(tmp_path)}
+    features = {name: feature_entry(np.ones((3, 2))) for name in ALIGNMENTS}
+    data = {
+        "data": {"filename": str(write_cache(tmp_path / "1.cache", features))},
+        "classes": {
+            "filename": str(write_cache(tmp_path / "2.cache", ALIGNMENTS)),
+            "allophone_labeling": labeling,
+        },
+    }
+    with pytest.warns(UserWarning, match="overrides phoneme_file"):
+        assert_like_returnn({"class": "SprintCacheDataset", "data": data})

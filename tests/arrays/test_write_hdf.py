@@ -55,6 +55,13 @@ def test_scalars_and_strings_come_back_as_such(tmp_path):
     assert (samples[1]["n"].tolist(), dataset.labels["ids"]) == ([8], ["x", "y", "ž"])
 
 
+def test_sequences_of_strings_come_back(tmp_path):
+    words = [["a", "zwölf"], [], [""]]
+    write_hdf([{"words": np.array(row, str)} for row in words], tmp_path / "a.hdf")
+    write_hdf(tmp_path / "a.hdf", tmp_path / "b.hdf")
+    assert [row.tolist() for row in values(rb.open_source(tmp_path / "b.hdf"), "words")] == words
+
+
 def test_a_batched_pipe_over_the_real_file_keeps_its_labels(real_data, tmp_path):
     original = real_data / "fsdd_returnn/logmel.hdf"
     write_hdf(rb.pipe(original).order("sorted").batch(7), tmp_path / "a.hdf")

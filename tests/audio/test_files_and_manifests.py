@@ -69,6 +69,51 @@ def test_a_wav_that_was_written_to_a_pipe_has_no_size(tmp_path):
     assert_waves(rb.open_source(tmp_path / "a.wav"), [tone(900)])
 
 
+def test_a_flac_that_was_written_to_a_pipe_has_no_length(tmp_path):
+    content = bytearray(encode(tone(9000), "FLAC"))
+    content[22:26] = bytes(4)
+    (tmp_path / "a.flac").write_bytes(content)
+    assert_waves(rb.open_source(tmp_path / "a.flac"), [tone(9000)])
+
+
+def test_a_length_beyond_belief_is_checked_before_memory_is_reserved(tmp_path):
+    content = bytearray(encode(tone(9000), "FLAC"))
+    content[21] |= 0x0F
+    (tmp_path / "a.flac").write_bytes(content)
+    soundfile.write(tmp_path / "silence.flac", np.zeros(200_000), RATE)
+    source = rb.open_source(tmp_path)
+    assert source.lengths("data")[1] == 200_000
+    with pytest.raises(rb.DataError, match="a.flac: .* 9000 of 64424518440 samples"):
+        source[0]
+
+
+ID3V2 = b"ID3\3\0\0\0\0\0\x40" + bytes(64)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [(b"", b""), (ID3V2, b"TAG" + bytes(125)), (b"", bytes(300))],
+    ids=["bare", "tagged", "padded"],
+)
+def test_an_mp3_of_varying_bit_rate_without_a_frame_count_is_read_to_its_end(
+    tmp_path, before, after
+):
+    # The loud start has large frames, from which libsndfile guesses far too few.
+    wave = np.concatenate([tone(8000), np.zeros((72_000, 1)), tone(8000)])
+    content = encode(wave, "MP3")
+    second_frame = content.index(content[:2], content.index(b"Xing") + 120)
+    (tmp_path / "a.mp3").write_bytes(before + content[second_frame:] + after)
+    source = rb.open_source(tmp_path / "a.mp3")
+    whole = source[0]["data"]
+    assert source.lengths("data").tolist() == [len(whole)]
+    assert 88_000 <= len(whole) < 90_000
+    (tmp_path / "m.csv").write_text("wav,start,end\na.mp3,10.25,10.5\na.mp3,11,12\n")
+    segments = rb.open_source(tmp_path / "m.csv")
+    np.testing.assert_allclose(segments[0]["data"], whole[82_000:84_000], atol=1e-3)
+    with pytest.raises(rb.DataError, match="from 11 to 12 s leaves"):
+        segments[1]
+
+
 @pytest.mark.parametrize(("wave", "cause"), [(np.zeros(0), "empty"), (np.full(9, np.nan), "NaN")])
 def test_audio_without_usable_samples_is_refused(tmp_path, wave, cause):
     soundfile.write(tmp_path / "a.wav", wave, RATE, "FLOAT")
@@ -177,6 +222,16 @@ def test_a_manifest_cuts_segments(folder, times):
     assert_waves(source, [wave_of("c")[:2000], wave_of("c")[4000:]])
     whole = rb.open_source(folder / "m.csv", segments=False, duration_tolerance=2)
     assert_waves(whole, [wave_of("c")] * 2)
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["audio/a.wav\thello\naudio/b.wav\tworld\n", "/root\naudio/a.wav\t4000\naudio/b.wav\t8000\n"],
+)
+def test_the_first_clip_is_not_taken_for_a_header(folder, content):
+    (folder / "m.tsv").write_text(content)
+    with pytest.raises(rb.DataError, match="m.tsv: .*header"):
+        rb.open_source(folder / "m.tsv")
 
 
 def test_a_manifest_without_rows_is_empty(folder):

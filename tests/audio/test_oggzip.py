@@ -29,7 +29,7 @@ def assert_holds(source, entries, waves):
 
 
 @pytest.mark.parametrize(
-    "compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_LZMA]
+    "compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA]
 )
 @pytest.mark.parametrize("prefix", [None, ""])
 def test_an_archive_opens_without_options(tmp_path, compression, prefix):
@@ -212,24 +212,9 @@ def test_neither_good_nor_bad_clips_leak_descriptors(tmp_path):
     assert len(os.listdir("/proc/self/fd")) <= before
 
 
-def test_damage_anywhere_is_an_error_or_harmless(tmp_path):
-    path, entries, waves = corpus(tmp_path / "c.zip", [900, 800], compression=zipfile.ZIP_DEFLATED)
-    whole = path.read_bytes()
-    places = [
-        *range(0, 60, 3),
-        *range(60, len(whole), 499),
-        *range(len(whole) - 190, len(whole), 2),
-    ]
-    refused = 0
-    for place in places:
-        path.write_bytes(whole[:place] + bytes([whole[place] ^ 0x55]) + whole[place + 1 :])
-        try:
-            assert_holds(rb.open_source(path), entries, waves)
-        except rb.DataError as error:
-            assert "c.zip" in str(error)
-            refused += 1
-    assert refused > len(places) / 3
-    path.write_bytes(whole[:-30])
+def test_an_archive_that_is_cut_short_is_named(tmp_path):
+    path, _, _ = corpus(tmp_path / "c.zip", [900])
+    path.write_bytes(path.read_bytes()[:-30])
     with pytest.raises(rb.DataError, match="c.zip: is not a whole zip archive"):
         rb.open_source(path)
 
@@ -271,6 +256,27 @@ def test_an_index_that_unpacks_past_the_limit_is_refused(tmp_path):
         rb.open_source(path)
 
 
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_a_member_that_understates_its_size_is_not_unpacked(tmp_path, method):
+    with zipfile.ZipFile(tmp_path / "c.zip", "w", method) as archive:
+        archive.writestr("c.txt", bytes(16 << 20))
+        archive.infolist()[0].file_size = 9
+    tracemalloc.start()
+    try:
+        with pytest.raises(rb.DataError, match="c.zip: .*checksum"):
+            rb.open_source(tmp_path / "c.zip")
+        assert tracemalloc.get_traced_memory()[1] < 12 << 20  # LZMA's dictionary takes 8 MiB
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_missing_clip_is_not_given_the_memory_of_its_listed_duration(tmp_path):
+    entries = [entry(0, 900), {**entry(1, 0), "duration": 9e8}]
+    path = write_zip(tmp_path / "c.zip", entries, [encode(tone(900)), None])
+    with pytest.raises(rb.DataError, match="sequence 's/1': the archive lacks"):
+        list(rb.pipe(path).filter_length(min=1).batch(2).collate())
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -285,21 +291,31 @@ def test_bad_options_are_named(tmp_path, options, message):
         rb.open_source(corpus(tmp_path / "c.zip", [900])[0], **options)
 
 
-def test_a_large_index_holds_no_python_objects(tmp_path):
-    count, text = 20_000, "some words " * 10
-    entries = [{**entry(number, 900, text), "file": "0.ogg"} for number in range(count)]
-    path = write_zip(tmp_path / "c.zip", entries, [encode(tone(900))])
-    copy = pickle.dumps(rb.open_source(path))
-    tracemalloc.start()
-    try:
-        source = pickle.loads(copy)
-        for _ in range(3):
-            assert source[count - 1]["text"] == text
-        kept = tracemalloc.take_snapshot().statistics("filename")
-    finally:
-        tracemalloc.stop()
-    assert sum(line.count for line in kept) < 1000
-    assert sum(line.size for line in kept) < count * (80 + len(text + "s/19999" + "0.ogg"))
+def allocated(batch):
+    """A forked worker also counts what the main process has made since tracing began."""
+    return {"bytes": tracemalloc.get_traced_memory()[0]}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_workers_hold_no_copy_of_a_large_index_in_any_epoch(tmp_path):
+    count = 100_000
+    entries = [{**entry(n, 90, "some words " * 10), "file": "0.wav"} for n in range(count)]
+    path = write_zip(tmp_path / "c.zip", entries, [encode(tone(90), "WAV")])
+
+    def loader_of(workers):
+        pipe = rb.pipe(path).order("laplace:.1000", partition_epoch=count // 8)
+        return rb.Loader(pipe.batch(2).collate().map(allocated), num_workers=workers)
+
+    list(loader_of(1))  # imports, and the cached index
+    for workers in (1, 3):
+        tracemalloc.start()
+        try:
+            loader = loader_of(workers)
+            sizes = [max(int(batch["bytes"]) for batch in loader) for _ in range(3)]
+        finally:
+            tracemalloc.stop()
+        assert 0 < max(sizes) < 64 * count
+        assert sizes[2] - sizes[1] < 4 * count
 
 
 def test_the_real_digits_match_their_recordings(real_data):

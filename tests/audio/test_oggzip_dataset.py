@@ -3,12 +3,12 @@ import pickle
 import shutil
 import zipfile
 
-import numpy as np
 import pytest
 
 import returnn_bridge as rb
 from returnn_bridge import compat
 from tests.audio.corpora import corpus
+from tests.audio.peer import assert_like_returnn, description, epoch_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Empty filters", "ignore:.*max_mean_len")
 
@@ -37,41 +37,14 @@ def folder(tmp_path_factory):
     return folder
 
 
-def epoch_of(dataset, epoch):
-    dataset.init_seq_order(epoch)
-    samples = []
-    while dataset.is_less_than_num_seqs(at := len(samples)):
-        dataset.load_seqs(at, at + 1)
-        values = {key: dataset.get_data(at, key) for key in dataset.get_data_keys()}
-        samples.append({**values, "seq_tag": dataset.get_tag(at)})
-    return samples
-
-
 def facts_of(dataset):
-    methods = ("get_data_dim", "get_data_dtype", "get_data_shape", "is_data_sparse")
-    keys = dataset.get_data_keys()
-    by_key = [[getattr(dataset, method)(key) for method in methods] for key in keys]
-    return keys, by_key, dataset.get_all_tags(), dataset.labels, dataset.num_inputs
+    keys = dataset.get_data_keys(), dataset.get_target_list()
+    return keys, description(dataset), dataset.get_all_tags(), dataset.labels, dataset.num_inputs
 
 
-def assert_like_returnn(config, epochs=(1, 2, 3)):
-    from returnn.datasets import init_dataset
-
-    oracle, ours = init_dataset(config), compat.init_dataset(config)
-    assert facts_of(ours) == facts_of(oracle)
-    for epoch in epochs:
-        expected = epoch_of(oracle, epoch)
-        assert expected
-        for found in (epoch_of(ours, epoch), list(rb.pipe(config, epoch=epoch))):
-            assert [s["seq_tag"] for s in found] == [s["seq_tag"] for s in expected]
-            for sample, wanted in zip(found, expected, strict=True):
-                assert sample.keys() == wanted.keys()
-                for key in wanted.keys() - {"data"}:
-                    np.testing.assert_array_equal(sample[key], wanted[key], strict=True)
-                if "data" in wanted:
-                    np.testing.assert_allclose(
-                        sample["data"], wanted["data"], atol=2e-3, strict=True
-                    )
+def assert_same_dataset(config, epochs=(1, 2, 3)):
+    ours, theirs = assert_like_returnn(config, epochs, data_tolerance=2e-3)
+    assert facts_of(ours) == facts_of(theirs)
 
 
 CASES = [
@@ -115,7 +88,7 @@ CASES = [
 @pytest.mark.parametrize("options", CASES, ids=lambda options: ",".join(options))
 def test_options_give_what_returnn_gives(folder, monkeypatch, options):
     monkeypatch.chdir(folder)
-    assert_like_returnn({**BASE, "path": "out.ogg.zip", **options})
+    assert_same_dataset({**BASE, "path": "out.ogg.zip", **options})
 
 
 def test_real_digits_give_what_returnn_gives(real_data):
@@ -133,7 +106,7 @@ def test_real_digits_give_what_returnn_gives(real_data):
         "targets_post_process": str.upper,
         "seq_ordering": "laplace:.20",
     }
-    assert_like_returnn(config, epochs=[2])
+    assert_same_dataset(config, epochs=[2])
 
 
 def test_a_renamed_zip_needs_no_content_name(folder):
@@ -163,6 +136,19 @@ def test_tags_that_the_corpus_lacks_are_reported(folder, tmp_path):
     (tmp_path / "segments").write_text("other\n")
     with pytest.raises(rb.ConfigError, match="its own are like"):
         compat.init_dataset(config)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"fixed_random_subset_seed": 1},
+        {"audio": {"features": "raw", "step_len": 1}},
+        {"targets": None, "targets_post_process": "lowercase"},
+    ],
+)
+def test_an_option_that_returnn_ignores_warns(folder, options):
+    with pytest.warns(UserWarning, match="no effect"):
+        compat.init_dataset({**BASE, "path": folder / "out.ogg.zip", **options})
 
 
 @pytest.mark.parametrize(

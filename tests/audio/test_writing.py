@@ -22,7 +22,8 @@ SAMPLES = [
 def test_we_and_returnn_read_it_back(tmp_path, codec, error):
     from returnn.datasets import init_dataset
 
-    path = write_oggzip(SAMPLES, tmp_path / "out.ogg.zip", sample_rate=RATE, codec=codec)
+    path = tmp_path / "out.ogg.zip"
+    assert write_oggzip(SAMPLES, path, sample_rate=RATE, codec=codec) == 3
     audio = {"features": "raw", "peak_normalization": False, "sample_rate": RATE}
     oracle = init_dataset(
         {"class": "OggZipDataset", "path": str(path), "audio": audio, "targets": None}
@@ -39,16 +40,26 @@ def test_we_and_returnn_read_it_back(tmp_path, codec, error):
 def test_a_pipe_brings_its_rate_and_order(tmp_path):
     path, entries, _ = corpus(tmp_path / "c.zip")
     pipe = rb.pipe(path, sample_rate=16000).order("reverse").batch(4)
-    copy = rb.open_source(write_oggzip(pipe, tmp_path / "copy.zip"))
+    write_oggzip(pipe, tmp_path / "copy.zip")
+    copy = rb.open_source(tmp_path / "copy.zip")
     found = [(s["seq_tag"], s["text"], len(s["data"]) / s["sample_rate"]) for s in copy]
     assert found == [(e["seq_name"], e["text"], e["duration"]) for e in reversed(entries)]
 
 
 def test_other_keys_and_int16(tmp_path):
-    samples = [{"wave": np.array([0, 16384, -32768], np.int16), "words": "hi"}]
+    samples = [{"wave": np.arange(-32768, 32768, dtype=np.int16), "words": "hi"}]
     options = {"sample_rate": RATE, "audio_key": "wave", "text_key": "words", "codec": "flac"}
-    (read,) = rb.open_source(write_oggzip(samples, tmp_path / "c.zip", **options))
-    assert (read["data"][:, 0].tolist(), read["text"]) == ([0, 0.5, -1], "hi")
+    write_oggzip(samples, tmp_path / "c.zip", **options)
+    (read,) = rb.open_source(tmp_path / "c.zip")
+    assert read["text"] == "hi"
+    np.testing.assert_array_equal(read["data"][:, 0] * 32768, samples[0]["wave"])
+
+
+def test_real_files_given_as_a_list_of_paths_stay_exact(real_data, tmp_path):
+    paths = [real_data / "speech" / name for name in ("LJ002-0020.wav", "2412-153948-0000.flac")]
+    assert write_oggzip(paths, tmp_path / "c.zip", codec="flac") == 2
+    for read, original in zip(*map(rb.open_source, (tmp_path / "c.zip", paths)), strict=True):
+        np.testing.assert_equal(read, {**original, "text": ""})
 
 
 def test_two_minutes_of_stereo_do_not_end_the_process(tmp_path):

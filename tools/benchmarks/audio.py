@@ -20,54 +20,73 @@ RATE = 16_000
 CLIPS = 600
 BATCH_SECONDS = 160
 ORDER = "laplace:.1000"
-RAW = {"features": "raw", "peak_normalization": False}
-NORMALISED = {"features": "raw"}
+RAW = {"features": "raw"}
 LOG_MEL = {"features": "log_mel_filterbank", "num_feature_filters": 80}
+OURS, LIMIT = "returnn_bridge", "limit: bare soundfile decode"
 
 
 @workload("G", "OggZip of 2-14 s Vorbis clips, raw audio")
 def raw_audio(run: Run) -> None:
-    ours, returnn, limit = _time_all(run, RAW)
-    run.report("against RETURNN", returnn / ours)
-    run.report("share of the limit", 100 * limit / ours, "%", at_least=90)
-    path = _corpus(run)
-    run.time(
-        "returnn_bridge, with peak normalisation", lambda: drain(_our_batches(path, NORMALISED, 0))
-    )
-    _compare_with_lhotse(run, ours, RAW)
+    seconds = _time_all(run, RAW, with_lhotse=True)
+    run.report("share of the limit", 100 * seconds[LIMIT] / seconds[OURS], "%", at_least=90)
+    _report_against_peers(run, seconds)
 
 
 @workload("G2", "As G, with two threads", cores=2)
 def raw_audio_in_threads(run: Run) -> None:
-    ours, returnn, limit = _time_all(run, RAW, threads=2)
-    run.report("against RETURNN", returnn / ours, at_least=1.7)
-    run.report("the limit, in two threads, against RETURNN", returnn / limit)
+    _report_against_peers(run, _time_all(run, RAW, threads=2), target=1.7)
 
 
 @workload("H", "As G, 80 log-mel bands")
 def log_mel(run: Run) -> None:
-    ours, returnn, limit = _time_all(run, LOG_MEL)
-    run.report("against RETURNN", returnn / ours, at_least=1.7)
-    run.report("the limit against RETURNN", returnn / limit)
-    _compare_with_lhotse(run, ours, LOG_MEL)
+    _report_against_peers(run, _time_all(run, LOG_MEL, with_lhotse=True), target=1.7)
 
 
-def _time_all(run: Run, audio: dict[str, Any], threads: int = 0) -> tuple[float, float, float]:
+def _report_against_peers(run: Run, seconds: dict[str, float], target: float | None = None) -> None:
+    if "RETURNN" in seconds:
+        run.report("against RETURNN", seconds["RETURNN"] / seconds[OURS], at_least=target)
+        run.report("the limit against RETURNN", seconds["RETURNN"] / seconds[LIMIT])
+    if "Lhotse" in seconds:
+        run.report("against Lhotse", seconds["Lhotse"] / seconds[OURS])
+
+
+def _time_all(
+    run: Run, audio: dict[str, Any], threads: int = 0, with_lhotse: bool = False
+) -> dict[str, float]:
     path = _corpus(run)
-    # Imports and compilation are no part of a pass.
-    next(_our_batches(path, audio, threads))
-    next(_returnn_batches(path, audio))
     sides = {
-        "returnn_bridge": lambda: drain(_our_batches(path, audio, threads)),
-        "RETURNN": lambda: drain(_returnn_batches(path, audio)),
-        "limit: bare soundfile decode": lambda: _decode_all(path, threads),
+        OURS: lambda: _our_batches(path, audio, threads),
+        LIMIT: lambda: _decoded(path, threads),
     }
+    if _is_installed(run, "RETURNN"):
+        sides["RETURNN"] = lambda: _returnn_batches(path, audio)
+    if with_lhotse and _is_installed(run, "Lhotse"):
+        warnings.filterwarnings("ignore", module="lhotse")
+        cuts = run.made("lhotse-clips", lambda folder: _unpack_for_lhotse(path, folder))
+        sides["Lhotse"] = lambda: _lhotse_batches(cuts, audio)
+    for start in sides.values():  # imports and compilation are no part of a pass
+        next(start())
     # The sides are close, so they take turns: a slow spell of the machine then hits them alike.
     once = dataclasses.replace(run, passes=1, figures=[])
-    rounds = [[once.time(*side) for side in sides.items()] for _ in range(run.passes)]
-    medians = map(statistics.median, zip(*rounds, strict=True))
-    ours, returnn, limit = (run.report(*pair, "s") for pair in zip(sides, medians, strict=True))
-    return ours, returnn, limit
+    times: dict[str, list[float]] = {name: [] for name in sides}
+    for turn in range(run.passes):
+        for name, start in sides.items():
+            if name != "Lhotse" or turn < run.peer_passes:
+                times[name].append(once.time(name, lambda start=start: drain(start())))
+    return {name: run.report(name, statistics.median(times[name]), "s") for name in sides}
+
+
+def _is_installed(run: Run, peer: str) -> bool:
+    if importlib.util.find_spec(peer.lower()) is None:
+        run.report(f"{peer}: absent (pip install {peer.lower()})", float("nan"), "")
+        return False
+    return True
+
+
+def _config(path: Path, audio: dict[str, Any]) -> dict[str, Any]:
+    """The dict that both we and RETURNN get."""
+    config = {"class": "OggZipDataset", "path": str(path), "seq_ordering": ORDER}
+    return {**config, "audio": audio, "targets": {"class": "Utf8ByteTargets"}}
 
 
 def _frames_per_batch(audio: dict[str, Any]) -> int:
@@ -77,9 +96,8 @@ def _frames_per_batch(audio: dict[str, Any]) -> int:
 def _our_batches(path: Path, audio: dict[str, Any], threads: int) -> Iterator[Any]:
     import returnn_bridge as rb
 
-    pipe = rb.pipe(path, vocab="bytes", **audio).order(ORDER)
-    pipe = pipe.batch(max_padded={"data": _frames_per_batch(audio)}).collate()
-    return iter(rb.Loader(pipe, num_threads=threads))
+    pipe = rb.pipe(_config(path, audio)).batch(max_padded={"data": _frames_per_batch(audio)})
+    return iter(rb.Loader(pipe.collate(), num_threads=threads))
 
 
 def _returnn_batches(path: Path, audio: dict[str, Any]) -> Iterator[Any]:
@@ -87,13 +105,11 @@ def _returnn_batches(path: Path, audio: dict[str, Any]) -> Iterator[Any]:
     from returnn.torch.data.pipeline import BatchingIterDataPipe, collate_batch
     from returnn.torch.data.returnn_dataset_wrapper import ReturnnDatasetIterDataPipe
 
-    config = {"class": "OggZipDataset", "path": str(path), "seq_ordering": ORDER}
-    dataset = init_dataset({**config, "audio": audio, "targets": {"class": "Utf8ByteTargets"}})
-    samples = ReturnnDatasetIterDataPipe(dataset)
+    samples = ReturnnDatasetIterDataPipe(init_dataset(_config(path, audio)))
     return map(collate_batch, BatchingIterDataPipe(samples, {"data": _frames_per_batch(audio)}))
 
 
-def _decode_all(path: Path, threads: int = 0) -> None:
+def _decoded(path: Path, threads: int) -> Iterator[None]:
     import soundfile
 
     def decode(name: str) -> None:
@@ -101,18 +117,7 @@ def _decode_all(path: Path, threads: int = 0) -> None:
 
     with zipfile.ZipFile(path) as archive, ThreadPoolExecutor(threads or 1) as pool:
         names = [name for name in archive.namelist() if name.endswith(".ogg")]
-        drain(pool.map(decode, names) if threads else map(decode, names))
-
-
-def _compare_with_lhotse(run: Run, ours: float, audio: dict[str, Any]) -> None:
-    if importlib.util.find_spec("lhotse") is None:
-        run.report("Lhotse: absent (pip install lhotse)", float("nan"), "")
-        return
-    warnings.filterwarnings("ignore", module="lhotse")
-    cuts = run.made("lhotse-clips", lambda folder: _unpack_for_lhotse(_corpus(run), folder))
-    next(_lhotse_batches(cuts, audio))
-    seconds = run.time("Lhotse", lambda: drain(_lhotse_batches(cuts, audio)), peer=True)
-    run.report("against Lhotse", seconds / ours)
+        yield from pool.map(decode, names) if threads else map(decode, names)
 
 
 def _unpack_for_lhotse(path: Path, folder: Path) -> None:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import io
 import os
 import re
-import struct
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import NamedTuple, TypeAlias
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import numpy as np
 import soundfile
@@ -16,9 +15,11 @@ import soundfile
 from returnn_bridge.core.checks import import_extra
 from returnn_bridge.core.errors import DataError
 from returnn_bridge.core.types import Array
+from returnn_bridge.transforms.audio import containers
+from returnn_bridge.transforms.audio.containers import Encoded, Header
 
-#: A path, or the content of a file.
-Encoded: TypeAlias = str | bytes
+#: Windows and resampling take memory by the rate, so one beyond these counts as damage.
+RATES = range(100, 1_000_001)
 
 # libsndfile reads a file that was cut short as a shorter one, and tells only its log.
 _SIZE_MISMATCH = re.compile(
@@ -26,63 +27,66 @@ _SIZE_MISMATCH = re.compile(
 )
 # What writers that cannot seek put in place of the size.
 _UNKNOWN_SIZES = (range(0x7F000000, 0x80000030), range(0xFFFFF000, 0x100000000))
-_NIST_COUNT = re.compile(rb"sample_count -i (\d+)")
-_OGG_PAGE = struct.Struct("<4sBBqIIIB")
-_OGG_END_OF_STREAM = 4
-_LONGEST_OGG_PAGE = 1 << 16
+_UNKNOWN_FRAMES = 2**63 - 1
+_NIST_COUNT = re.compile(rb"sample_count -i (\d{1,20})")
 _MOST_FRAMES_PER_PAGE = 1 << 20
 _SETTLING_SECONDS = 2
-# Beyond this, a header's word is not enough to reserve memory.
-_FRAMES_PER_READ = 1 << 24
-
-#: How many bytes of each end :func:`vorbis_header` needs: mostly the smaller tail is enough.
-VORBIS_HEAD_BYTES = 64
-VORBIS_TAIL_BYTES = (8192, _LONGEST_OGG_PAGE)
-
-
-class Header(NamedTuple):
-    frames: int
-    rate: int
-    channels: int
+# Beyond these, a header's word is not enough to reserve memory.
+_SAMPLES_PER_READ = 1 << 22
+_PLAUSIBLE_SAMPLES_PER_BYTE = 128
+# No frame of an MP3 file is so many times as large as another.
+_MP3_SIZE_SPREAD = 32
 
 
 class _Reader(soundfile.SoundFile):
+    #: False where ``frames`` is only an upper bound.
+    states_its_length = True
+
     def seekable(self) -> bool:
         # Otherwise soundfile seeks after each read, which makes the decoder start over.
         return False
+
+    def parts(self, frames: int) -> Iterator[Array]:
+        """The next ``frames`` frames, or as many as there are."""
+        step = _SAMPLES_PER_READ // self.channels
+        for begin in range(0, max(frames, 1), step):
+            wanted = min(frames - begin, step)
+            yield (part := self.read(wanted, "float32", always_2d=True))
+            if len(part) < wanted:
+                break
+
+
+class _Overstated:
+    """An MP3 file that claims to be far larger than it is.
+
+    Without a frame count, libsndfile guesses the length from the file's size and its first frame,
+    and reads no further. Under a variable bit rate, that may lose most of the audio.
+    """
+
+    def __init__(self, file: io.BytesIO | io.BufferedReader, size: int):
+        self.file = file
+        self.claimed = size * _MP3_SIZE_SPREAD + 1024
+        self.tell = file.tell
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if whence == os.SEEK_END:
+            return self.file.seek(self.claimed + offset)
+        return self.file.seek(offset, whence)
+
+    def read(self, size: int) -> bytes:
+        looks_for_a_closing_tag = self.tell() + size == self.claimed
+        return bytes(size) if looks_for_a_closing_tag else self.file.read(size)
 
 
 def read_header(encoded: Encoded) -> Header:
     """What :func:`decode` will find, mostly without decoding."""
     with _opened(encoded) as reader:
-        exact = _states_its_length(reader, encoded)
-        frames = reader.frames if exact else len(_read(reader, reader.frames))
+        frames = reader.frames
+        plausible = _PLAUSIBLE_SAMPLES_PER_BYTE * containers.size_of(encoded) // reader.channels
+        if not reader.states_its_length or frames > plausible:
+            frames = sum(map(len, reader.parts(frames)))
+            _check_count(reader, frames, reader.frames)
         return Header(frames, reader.samplerate, reader.channels)
-
-
-def vorbis_header(head: bytes, tail: bytes) -> Header | None:
-    """The header that the first and last page of Ogg Vorbis suggest; None for anything else.
-
-    This skips the decoder's costly setup. It counts too many frames in a stream that does not
-    start at time zero, so the caller needs a second witness.
-    """
-    if len(head) < 44 or head[:4] != b"OggS" or head[28:35] != b"\x01vorbis":
-        return None
-    frames = _closing_granule(head, tail) or 0
-    channels, rate = struct.unpack_from("<BI", head, 39)
-    return Header(frames, rate, channels) if frames > 0 and rate and channels else None
-
-
-def _closing_granule(head: bytes, tail: bytes) -> int | None:
-    """The time on the last Ogg page, if that page is whole and ends the file's first stream."""
-    last = tail.rfind(b"OggS\0", 0, len(tail) - _OGG_PAGE.size + 5)
-    if last < 0:
-        return None
-    _, _, flags, granule, serial, _, _, segments = _OGG_PAGE.unpack_from(tail, last)
-    table = last + _OGG_PAGE.size
-    whole = table + segments + sum(tail[table : table + segments]) <= len(tail)
-    closes = flags & _OGG_END_OF_STREAM and serial == _OGG_PAGE.unpack_from(head)[4]
-    return granule if whole and closes else None
 
 
 def decode(
@@ -93,7 +97,6 @@ def decode(
     ``span`` is in seconds. The samples go into ``space`` if that has just their shape.
     """
     with _opened(encoded) as reader:
-        exact = _states_its_length(reader, encoded)
         start, stop = 0, reader.frames
         if span is not None:
             start, stop = frames_of_span(span, reader.frames, reader.samplerate)
@@ -103,16 +106,21 @@ def decode(
         if space is not None and entry == start and space.shape == (stop - start, reader.channels):
             samples = reader.read(out=space)
         else:
-            samples = _read(reader, stop - entry)[start - entry :]
-        if exact and len(samples) < stop - start:
-            raise DataError(
-                f"the audio is cut short or damaged: {len(samples)} of {stop - start} samples read"
-            )
-        if not len(samples):
-            raise DataError("the audio is empty")
+            parts = list(reader.parts(stop - entry))
+            samples = (parts[0] if len(parts) == 1 else np.concatenate(parts))[start - entry :]
+        _check_count(reader, len(samples), stop - start)
+        if span is not None and len(samples) < stop - start:  # only now is the length known
+            frames_of_span(span, start + len(samples), reader.samplerate)
         if reader.subtype in ("FLOAT", "DOUBLE") and not np.isfinite(samples).all():
             raise DataError("the audio holds NaN or infinite samples")
         return samples, reader.samplerate
+
+
+def _check_count(reader: _Reader, found: int, stated: int) -> None:
+    if reader.states_its_length and found < stated:
+        raise DataError(f"the audio is cut short or damaged: {found} of {stated} samples read")
+    if not found:
+        raise DataError("the audio is empty")
 
 
 def frames_of_span(span: tuple[float, float], frames: int, rate: int) -> tuple[int, int]:
@@ -142,21 +150,41 @@ def resample(samples: Array, rate: int, new_rate: int) -> Array:
 @contextmanager
 def _opened(encoded: Encoded) -> Iterator[_Reader]:
     try:
-        if not (len(encoded) if isinstance(encoded, bytes) else os.path.getsize(encoded)):
-            raise DataError("the audio file is empty")
-        file = _in_memory(encoded) if isinstance(encoded, bytes) else os.fsencode(encoded)
-        with _Reader(file) as reader:
-            if _is_cut_short(reader, encoded):
-                chained = ", or is an Ogg of several streams" * (reader.format == "OGG")
-                raise DataError(f"the audio is cut short{chained}")
-            if not reader.frames:
-                raise DataError("the audio is empty")
-            yield reader
+        with ExitStack() as stack:
+            yield _checked_reader(encoded, stack)
     except soundfile.LibsndfileError as error:
         reason = error.error_string.rstrip(".") or "it is cut short or damaged"
         raise DataError(f"the audio cannot be decoded: {reason}") from error
     except OSError as error:
         raise DataError(f"the audio cannot be read: {error.strerror}") from error
+
+
+def _checked_reader(encoded: Encoded, stack: ExitStack) -> _Reader:
+    if isinstance(encoded, str) and ("\0" in encoded or encoded.lower().endswith(".raw")):
+        raise DataError("the audio cannot be read: its name has a NUL, or marks it as headerless")
+    size = containers.size_of(encoded)
+    if not size:
+        raise DataError("the audio file is empty")
+    file: Any = _in_memory(encoded) if isinstance(encoded, bytes) else os.fsencode(encoded)
+    reader: _Reader = stack.enter_context(_Reader(file))
+    if _is_cut_short(reader, encoded):
+        chained = ", or is an Ogg of several streams" * (reader.format == "OGG")
+        raise DataError(f"the audio is cut short{chained}")
+    if not reader.frames:
+        raise DataError("the audio is empty")
+    rate = reader.samplerate
+    if rate not in RATES:
+        raise DataError(f"the audio claims {rate} Hz, not between {RATES[0]} and {RATES[-1]}")
+    if reader.format == "MP3" and not containers.mp3_has_frame_count(
+        encoded, rate, reader.channels
+    ):
+        file = _Overstated(stack.enter_context(containers.stream_of(encoded)), size)
+        with suppress(soundfile.LibsndfileError):  # junk at its start: known by its name alone
+            reader = stack.enter_context(_Reader(file))
+        reader.states_its_length = False
+    elif reader.frames == _UNKNOWN_FRAMES and reader.format == "FLAC":  # written to a pipe
+        reader.states_its_length = False
+    return reader
 
 
 def _in_memory(content: bytes) -> int | io.BytesIO:
@@ -173,37 +201,15 @@ def _in_memory(content: bytes) -> int | io.BytesIO:
 def _is_cut_short(reader: _Reader, encoded: Encoded) -> bool:
     container = reader.format
     if container == "NIST":
-        stated = _NIST_COUNT.search(_bytes_at(encoded, 0, 1024))
+        stated = _NIST_COUNT.search(containers.bytes_at(encoded, 0, 1024))
         return stated is not None and int(stated[1]) > reader.frames
     if container == "OGG":
-        head, tail = _bytes_at(encoded, 0, _OGG_PAGE.size), _bytes_at(encoded, -_LONGEST_OGG_PAGE)
-        return _closing_granule(head, tail) is None
+        return not containers.is_one_whole_ogg_stream(encoded)
     # One byte may be the padding of an odd size, which some writers leave out.
     return any(
         int(stated) > int(found) + 1 and not any(int(stated) in sizes for sizes in _UNKNOWN_SIZES)
         for stated, found in _SIZE_MISMATCH.findall(reader.extra_info)
     )
-
-
-def _states_its_length(reader: _Reader, encoded: Encoded) -> bool:
-    """False for an MP3 file without a frame count, whose length libsndfile only estimates."""
-    if reader.format != "MP3":
-        return True
-    head, tag_bytes = _bytes_at(encoded, 0, 10), 0
-    if head.startswith(b"ID3"):
-        tag_bytes = 10 + sum(byte << 7 * at for at, byte in enumerate(reversed(head[6:])))
-    first_frame = _bytes_at(encoded, tag_bytes, 48)
-    # Decoders look for the count right behind the side information, which has these sizes.
-    channel_bytes = (9, 17) if reader.samplerate < 32000 else (17, 32)
-    at = 4 + channel_bytes[reader.channels - 1]
-    return first_frame[at : at + 4] in (b"Xing", b"Info")
-
-
-def _bytes_at(encoded: Encoded, start: int, size: int = -1) -> bytes:
-    """A negative ``start`` counts from the end."""
-    with io.BytesIO(encoded) if isinstance(encoded, bytes) else open(encoded, "rb") as file:
-        file.seek(start if start >= 0 else max(file.seek(0, os.SEEK_END) + start, 0))
-        return file.read(size)
 
 
 def _entry_before(start: int, reader: _Reader) -> int:
@@ -213,13 +219,3 @@ def _entry_before(start: int, reader: _Reader) -> int:
     if start and reader.format in ("OGG", "MP3"):  # Opus and MP3 depend on earlier frames
         return max(start - _SETTLING_SECONDS * reader.samplerate, 0)
     return start
-
-
-def _read(reader: _Reader, frames: int) -> Array:
-    parts = []
-    for begin in range(0, max(frames, 1), _FRAMES_PER_READ):
-        wanted = min(frames - begin, _FRAMES_PER_READ)
-        parts.append(reader.read(wanted, "float32", always_2d=True))
-        if len(parts[-1]) < wanted:
-            break
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)

@@ -6,6 +6,7 @@ import dataclasses
 import io
 import numbers
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -21,6 +22,7 @@ from returnn_bridge.transforms.audio.kinds import KINDS, Kind
 from returnn_bridge.transforms.audio.perturbation import Perturbation
 
 _PER_SEQUENCE = "per_seq"
+_WINDOW_SECONDS, _STEP_SECONDS = 0.025, 0.010
 
 
 class ExtractAudioFeatures:
@@ -32,8 +34,8 @@ class ExtractAudioFeatures:
 
     def __init__(
         self,
-        window_len: float = 0.025,
-        step_len: float = 0.010,
+        window_len: float = _WINDOW_SECONDS,
+        step_len: float = _STEP_SECONDS,
         num_feature_filters: int | None = None,
         with_delta: bool | int = False,
         norm_mean: Any = None,
@@ -90,6 +92,8 @@ class ExtractAudioFeatures:
             raise ConfigError("num_channels needs features='raw'; other features take one channel")
         if self.is_raw and (self.num_feature_filters != 1 or self.feature_options):
             raise ConfigError("num_feature_filters and feature_options have no effect on raw audio")
+        if self.is_raw and (self.window_len, self.step_len) != (_WINDOW_SECONDS, _STEP_SECONDS):
+            warnings.warn("window_len and step_len have no effect on raw audio", stacklevel=3)
         if self.is_raw or callable(self.features):
             return None
         what = f"the feature_options of {self.features!r}"
