@@ -49,7 +49,7 @@ if TYPE_CHECKING:
     )
     from returnn_bridge.compat.sprint import SprintCacheDataset
     from returnn_bridge.compat.static import StaticDataset
-    from returnn_bridge.compat.tensor_dict import Tensor, TensorDict
+    from returnn_bridge.compat.tensor_dict import Dim, Tensor, TensorDict
     from returnn_bridge.compat.text_dict import TextDictDataset
     from returnn_bridge.compat.translation import TranslationDataset
     from returnn_bridge.compat.variable import VariableDataset
@@ -98,7 +98,7 @@ _HOMES = {
     "postprocessing": ("LaplaceOrdering", "PostprocessingDataset", "Sequential"),
     "sprint": ("SprintCacheDataset",),
     "static": ("StaticDataset",),
-    "tensor_dict": ("Tensor", "TensorDict"),
+    "tensor_dict": ("Dim", "Tensor", "TensorDict"),
     "text_dict": ("TextDictDataset",),
     "translation": ("TranslationDataset",),
     "variable": ("VariableDataset",),

@@ -16,7 +16,7 @@ import numpy as np
 from returnn_bridge.compat.config import chain_of, corpus_of, init_dataset
 from returnn_bridge.compat.dataset import Dataset
 from returnn_bridge.compat.epoch_view import EpochView, StreamedView
-from returnn_bridge.compat.options import OrderOptions
+from returnn_bridge.compat.options import OrderOptions, Reseed
 from returnn_bridge.core import seeds
 from returnn_bridge.core.errors import ConfigError
 from returnn_bridge.core.fields import Field
@@ -24,7 +24,7 @@ from returnn_bridge.core.fingerprints import digest
 from returnn_bridge.core.source import Source
 from returnn_bridge.core.stage import Stage
 from returnn_bridge.core.stream import Stream
-from returnn_bridge.core.types import Sample
+from returnn_bridge.core.types import Array, Sample
 from returnn_bridge.pipes.chain import Chain
 from returnn_bridge.pipes.chain_source import ChainSource
 from returnn_bridge.pipes.layout import lay_out
@@ -42,6 +42,8 @@ class Combinator(Dataset):
     """
 
     _orders_corpus = False
+    #: Its epochs hold the sequences of the first child's epochs, and no others.
+    _keeps_tags = False
 
     def __init__(
         self,
@@ -81,7 +83,20 @@ class Combinator(Dataset):
             SourceByEpoch(self._epoch_source, *self._about()) if self._planned else self._corpus
         )
         sharding = next(filter(None, (chain_of(child).sharding for child in self._children)), None)
-        return Chain(origin, sharding=sharding)
+        chain = Chain(origin, sharding=sharding)
+        return self._keeping_seeds(chain) if self._planned else chain
+
+    def _keeping_seeds(self, chain: Chain) -> Chain:
+        """A chain over the children would vary their draws by epoch, even if they fix them."""
+        return chain.then(Reseed(fixed=0)) if self._has_fixed_seed else chain
+
+    def _possible_tags(self) -> Array | None:
+        return possible_tags(self._children[0]) if self._keeps_tags else None
+
+    @property
+    def _has_fixed_seed(self) -> bool:
+        fixed = (getattr(child, "_has_fixed_seed", False) for child in self._children)
+        return super()._has_fixed_seed or all(fixed)
 
     def _about(self) -> tuple[Any, ...]:
         origins = [chain_of(child).origin for child in self._children]
@@ -128,16 +143,18 @@ class Combinator(Dataset):
 
     @property
     def labels(self) -> dict[str, list[str]]:
-        owners = {key: owner for key in self._fields if (owner := self._owner(key))}
-        return {
-            k: child.labels[name] for k, (child, name) in owners.items() if name in child.labels
-        }
+        labels = super().labels
+        for key in self._fields:
+            owner = self._owner(key)
+            if owner is not None and owner[1] in owner[0].labels:
+                labels[key] = owner[0].labels[owner[1]]
+        return labels
 
 
 def make_child(config: Any, parent: OrderOptions, *, sharded: bool = True) -> Any:
     """A child, whose defaults are the parent's seed offset and, if it orders, its shard."""
     defaults: dict[str, Any] = {}
-    if parent.random_seed_offset:
+    if parent.random_seed_offset != OrderOptions.checked().random_seed_offset:
         defaults.update(random_seed_offset=parent.random_seed_offset)
     child = init_dataset(config, default_kwargs=defaults)
     if sharded and parent._num_shards > 1:
@@ -159,6 +176,10 @@ def is_planned(child: Any) -> bool:
         return False
     sorts = any(isinstance(stage, Order) and stage.parsed.uses_lengths for stage in stages)
     return not sorts or origin.sort_lengths() is not None
+
+
+def possible_tags(child: Any) -> Array | None:
+    return child._possible_tags() if isinstance(child, Dataset) else None
 
 
 def epoch_source(child: Any, epoch: int, seed: int) -> Source:

@@ -29,7 +29,6 @@ from returnn_bridge.core.fields import Field
 from returnn_bridge.core.plan import Plan
 from returnn_bridge.core.source import Source
 from returnn_bridge.core.types import TAG, Sample
-from returnn_bridge.pipes.chain import Chain
 from returnn_bridge.planning.turns import at_random, by_progress
 from returnn_bridge.sources.by_epoch import FRACTION
 from returnn_bridge.sources.concat import ConcatSource
@@ -130,8 +129,7 @@ class CombinedDataset(Combinator):
         elif self._mixing == "interleave":
             order = by_progress(sizes, self._noise, seeds.generator(seed, number, "interleave"))
             source = PlanSource(Plan(source, order))
-        chain: Chain = self._options.chain(source)
-        return planned_source(chain, epoch, seed)
+        return planned_source(self._keeping_seeds(self._options.chain(source)), epoch, seed)
 
     def _share(self, name: str, epoch: int, seed: int) -> Source:
         source = epoch_source(self.datasets[name], epoch, seed)

@@ -24,6 +24,9 @@ class _EndToEnd(Combinator):
     def _parts(self, epoch: int) -> list[tuple[Any, int]]:
         raise NotImplementedError
 
+    def get_target_list(self) -> list[str]:
+        return list(self._children[0].get_target_list())
+
     def _epoch_source(self, epoch: int, seed: int) -> Source:
         return concatenated([epoch_source(child, own, seed) for child, own in self._parts(epoch)])
 
@@ -55,6 +58,8 @@ class ConcatDataset(_EndToEnd):
 
 class MultiEpochDataset(_EndToEnd):
     """Each epoch is the child's next ``multi_epoch`` epochs."""
+
+    _keeps_tags = True
 
     def __init__(self, *, dataset: Any, multi_epoch: int, **kwargs: Any):
         options = self._read_options(kwargs)

@@ -26,6 +26,7 @@ from returnn_bridge.core.stream import Stream
 from returnn_bridge.core.types import DATA, TAG, Array, IntArray
 from returnn_bridge.pipes.chain import Chain
 from returnn_bridge.planning.filtering import FilterTags
+from returnn_bridge.sources.tag_lists import sorted_tags
 from returnn_bridge.sources.tag_lookup import TagLookup
 
 _ORDER_OPTIONS = [field.name for field in dataclasses.fields(OrderOptions)]
@@ -91,7 +92,8 @@ class Dataset:
                 neutral, remedy = _LEGACY_OPTIONS[name]
                 if value not in neutral:
                     raise ConfigError(
-                        f"{cls.__name__}: {name}={value!r} is not supported; {remedy}"
+                        f"{cls.__name__}: {name}={value!r} is not supported; {remedy}; "
+                        f"or, {WRAP_LIVE}"
                     )
             elif name not in known:
                 own = inspect.signature(cls).parameters.values()
@@ -105,6 +107,16 @@ class Dataset:
     def _make_chain(self) -> Chain:
         """What an epoch holds. Combinators that leave the ordering to a child override this."""
         return self._options.chain(self._corpus).then(*self._own_stages)
+
+    def _possible_tags(self) -> Array | None:
+        """The tags that some epoch may hold; None if only the epochs tell."""
+        tags, listed = self._source.tags(), self._options.seq_list_filter_file
+        return tags if listed is None else tags[np.isin(tags, sorted_tags(listed))]
+
+    @property
+    def _has_fixed_seed(self) -> bool:
+        """Whether reading draws the same numbers in every epoch."""
+        return self._options.fixed_random_seed is not None
 
     @property
     def seq_ordering(self) -> Any:
@@ -155,6 +167,9 @@ class Dataset:
 
     def is_less_than_num_seqs(self, n: int) -> bool:
         return self._view.has(n)
+
+    def have_seqs(self) -> bool:
+        return self.is_less_than_num_seqs(0) if self.epoch else self._new_view(1).has(0)
 
     @property
     def num_seqs(self) -> int:

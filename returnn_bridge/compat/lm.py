@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from returnn_bridge.compat.dataset import Dataset
-from returnn_bridge.compat.options import unsupported
+from returnn_bridge.compat.options import tags_in, unsupported
 from returnn_bridge.core.checks import call_with_options
 from returnn_bridge.core.errors import ConfigError, DataError
 from returnn_bridge.core.fingerprints import digest
@@ -16,7 +16,6 @@ from returnn_bridge.core.types import DATA, PathLike
 from returnn_bridge.sources.encoded import encoded, only_encodable
 from returnn_bridge.sources.language_model import DelayedSource, NumberedCorpus
 from returnn_bridge.sources.paths import expand
-from returnn_bridge.sources.tag_lists import read_tags
 from returnn_bridge.transforms.literals import read_lines, read_literal
 from returnn_bridge.transforms.vocabularies import Vocabulary, load_vocabulary
 from returnn_bridge.transforms.vocabularies.label_files import read_label_ids
@@ -24,6 +23,9 @@ from returnn_bridge.transforms.vocabularies.orthography import Orthography
 from returnn_bridge.transforms.vocabularies.prepared import Prepared
 
 _START, _END, _UNKNOWN = "[START]", "[END]", "[UNKNOWN]"
+
+#: A path, or a function that gives one.
+LazyPath = PathLike | Callable[[], PathLike]
 
 
 class LmDataset(Dataset):
@@ -34,11 +36,11 @@ class LmDataset(Dataset):
         corpus_file: Any,
         *,
         skip_empty_lines: bool = True,
-        seq_list_file: PathLike | None = None,
+        seq_list_file: PathLike | Sequence[PathLike] | None = None,
         orth_vocab: Any = None,
-        orth_symbols_file: PathLike | None = None,
-        orth_symbols_map_file: PathLike | None = None,
-        orth_replace_map_file: PathLike | None = None,
+        orth_symbols_file: LazyPath | None = None,
+        orth_symbols_map_file: LazyPath | None = None,
+        orth_replace_map_file: LazyPath | None = None,
         orth_post_process: Any = None,
         word_based: bool = False,
         word_end_symbol: str | None = None,
@@ -59,15 +61,15 @@ class LmDataset(Dataset):
     ):
         if phone_info or add_random_phone_seqs:
             raise unsupported("LmDataset with phone_info or add_random_phone_seqs")
-        symbols_file = orth_symbols_file or orth_symbols_map_file
-        if [bool(orth_vocab), bool(orth_symbols_file), bool(orth_symbols_map_file)].count(
-            True
-        ) != 1:
+        sources = (orth_vocab, orth_symbols_file, orth_symbols_map_file)
+        if sum(map(bool, sources)) != 1:
             raise ConfigError(
                 "LmDataset needs exactly one of orth_vocab, orth_symbols_file and "
                 "orth_symbols_map_file"
             )
-        if symbols_file:
+        if symbols_file := _called(orth_symbols_file or orth_symbols_map_file):
+            if word_based and word_end_symbol:
+                warnings.warn("LmDataset: word_end_symbol has no effect on words", stacklevel=2)
             ends = [None if word_based else word_end_symbol, seq_end_symbol]
             splitting = {"word_based": word_based, "postfix": [end for end in ends if end]}
             vocabulary: Vocabulary = call_with_options(
@@ -77,13 +79,14 @@ class LmDataset(Dataset):
                 symbols_file,
                 unknown_symbol if auto_replace_unknown_symbol else None,
                 word_end_symbol,
-                _read_replacements(orth_replace_map_file),
+                _read_replacements(_called(orth_replace_map_file)),
                 **{**splitting, **(parse_orth_opts or {})},
             )
         else:
             _report_symbol_options(
                 auto_replace_unknown_symbol=auto_replace_unknown_symbol,
                 orth_replace_map_file=orth_replace_map_file,
+                word_based=word_based,
                 word_end_symbol=word_end_symbol,
                 seq_end_symbol=seq_end_symbol not in (None, _END),
                 unknown_symbol=unknown_symbol not in (None, _UNKNOWN),
@@ -93,13 +96,13 @@ class LmDataset(Dataset):
         dtype = dtype or _smallest_dtype(vocabulary.size)
         prepared = Prepared(vocabulary, cleaner=orth_post_process, dtype=dtype)
 
-        files = expand(corpus_file() if callable(corpus_file) else corpus_file)
+        files = expand(_called(corpus_file))
         if not files:
             raise ConfigError("LmDataset: corpus_file lists no files; name at least one")
         prefix = "line-" if tag_prefix is None else tag_prefix
         corpus = NumberedCorpus(files, prefix, keep_blank=not skip_empty_lines)
         if seq_list_file is not None:
-            corpus = corpus.with_tags(read_tags(seq_list_file), seq_list_file)
+            corpus = corpus.with_tags(tags_in(seq_list_file), str(seq_list_file))
         source: Source = corpus
         if not error_on_invalid_seq and vocabulary.unknown_id is None:
             source = only_encodable(corpus, DATA, prepared, corpus.cache_key())
@@ -110,6 +113,10 @@ class LmDataset(Dataset):
 
     def get_target_list(self) -> list[str]:
         return [DATA]
+
+
+def _called(value: Any) -> Any:
+    return value() if callable(value) else value
 
 
 def _read_replacements(path: PathLike | None) -> Mapping[str, str]:

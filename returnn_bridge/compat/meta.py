@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -18,10 +18,12 @@ from returnn_bridge.compat.children import (
     ignored_options,
     is_planned,
     make_child,
+    possible_tags,
     warn_ignored,
 )
 from returnn_bridge.compat.config import corpus_of
 from returnn_bridge.compat.dataset import Dataset
+from returnn_bridge.compat.options import tags_in
 from returnn_bridge.core import seeds
 from returnn_bridge.core.checks import known_keys
 from returnn_bridge.core.errors import ConfigError, DataError
@@ -35,9 +37,10 @@ from returnn_bridge.sources.by_epoch import FRACTION
 from returnn_bridge.sources.join import JoinSource
 from returnn_bridge.sources.renamed import Retagged
 from returnn_bridge.sources.sort_lengths import SortedBy, TagLengths
-from returnn_bridge.sources.tag_lists import read_tags
 from returnn_bridge.sources.tag_lookup import Picked, TagLookup
-from returnn_bridge.transforms.literals import read_pickle
+from returnn_bridge.transforms.literals import is_pickle, read_pickle
+
+log = logging.getLogger("returnn_bridge")
 
 
 class MetaDataset(Combinator):
@@ -73,7 +76,7 @@ class MetaDataset(Combinator):
         for name in [name for name in names if name != control]:
             reason = "it is not the seq_order_control_dataset"
             warn_ignored(f"MetaDataset's {name!r}", ignored_options(self.datasets[name]), reason)
-        self._lists = None if seq_list_file is None else _tag_lists(seq_list_file, list(names))
+        self._lists = None if seq_list_file is None else tag_lists(seq_list_file, list(names))
         self._default, self._lengths_file = default, seq_lens_file
         leader = self.datasets[self._leader]
         # Joining the corpora once serves all epochs, unless the control's differ from its corpus.
@@ -85,9 +88,26 @@ class MetaDataset(Combinator):
         planned = self._orders_corpus or is_planned(leader)
         settings = (self.data_map, self._lists)
         super().__init__(list(self.datasets.values()), kwargs, *settings, planned=planned)
+        if not self._orders_corpus:
+            self._report_tags()
         self._dims = data_dims or {}
         if data_dims or data_dtypes:
             self._fields = declared_fields("MetaDataset", self._fields, data_dims, data_dtypes)
+
+    def _possible_tags(self) -> Array | None:
+        if self._control is None:
+            return Dataset._possible_tags(self)
+        return possible_tags(self.datasets[self._control])
+
+    def _report_tags(self) -> None:
+        """Now, since a sub-epoch that needs a missing tag may be hours away."""
+        tags = self._possible_tags()
+        if tags is None:
+            return
+        for name, lookup in self._lookups.items():
+            extra = len(lookup.source) - len(np.unique(lookup.positions(tags)))
+            if extra:
+                log.warning("%r has %d tags beyond those of %r", name, extra, self._control)
 
     def _owner(self, key: str) -> tuple[Any, str] | None:
         name, stream = self.data_map[key]
@@ -106,6 +126,12 @@ class MetaDataset(Combinator):
             return super()._make_chain()
         chain: Chain = self.datasets[self._control]._chain
         return replace(chain, origin=SortedBy(self._joined, chain.origin))  # type: ignore[arg-type]
+
+    @property
+    def _has_fixed_seed(self) -> bool:
+        if self._control is None:
+            return self._options.fixed_random_seed is not None
+        return bool(getattr(self.datasets[self._control], "_has_fixed_seed", False))
 
     def supports_sharding(self) -> bool:
         return self._control is None or self.datasets[self._control].supports_sharding()
@@ -197,21 +223,16 @@ def _checked_map(data_map: Any, datasets: Any) -> dict[str, tuple[str, str]]:
     return {key: (name, stream) for key, (name, stream) in data_map.items()}
 
 
-def _tag_lists(files: Any, names: list[str]) -> dict[str, Array]:
+def tag_lists(files: Any, names: list[str]) -> dict[str, Array]:
     """Each child's tags, aligned by position, from one list or from one a child."""
     if isinstance(files, Mapping):
-        lists = {name: _read_all(own) for name, own in files.items()}
-    elif str(files).endswith((".pkl", ".pkl.gz")) and isinstance(held := read_pickle(files), dict):
+        lists = {name: tags_in(own) for name, own in files.items()}
+    elif is_pickle(files) and isinstance(held := read_pickle(files), dict):
         lists = held
     else:
-        lists = dict.fromkeys(names, _read_all(files))
+        lists = dict.fromkeys(names, tags_in(files))
     known_keys("the lists of seq_list_file", names, lists)
     sizes = {name: len(lists[name]) for name in names}
     if len(set(sizes.values())) > 1 or not all(sizes.values()):
         raise DataError(f"seq_list_file must list equally many tags for each child, not {sizes}")
     return {name: np.array(lists[name], np.str_) for name in names}
-
-
-def _read_all(files: Any) -> list[str]:
-    paths = [files] if isinstance(files, str | os.PathLike) else files
-    return [tag for path in paths for tag in read_tags(path)]

@@ -29,6 +29,8 @@ from returnn_bridge.sources.returnn_live import is_live_dataset
 class MultiProcDataset(Combinator):
     """``dataset``, with ``num_workers`` as the loader's default. Base options are its defaults."""
 
+    _keeps_tags = True
+
     def __init__(
         self,
         dataset: Any,

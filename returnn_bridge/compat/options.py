@@ -21,7 +21,7 @@ from returnn_bridge.planning.filtering import FilterTags, UniqueTags
 from returnn_bridge.planning.order import Order
 from returnn_bridge.planning.orderings import Ordering
 from returnn_bridge.sources.sort_lengths import SortedBy, TagLengths
-from returnn_bridge.sources.tag_lists import sorted_tags
+from returnn_bridge.sources.tag_lists import read_tags, sorted_tags
 
 WRAP_LIVE = (
     "to use RETURNN's own class, wrap the live object: "
@@ -38,6 +38,12 @@ def unsupported(what: str) -> ConfigError:
 def future_keywords() -> dict[str, None]:
     """The extra keyword that RETURNN gives callbacks, so that they must accept ``**kwargs``."""
     return {f"__fwd_compat_random_arg_{os.getpid() % 1000:03d}": None}
+
+
+def tags_in(files: PathLike | Sequence[PathLike]) -> list[str]:
+    """The tags of a ``seq_list_file``, which may be a list of files."""
+    paths = files if isinstance(files, list | tuple) else [files]
+    return [tag for path in paths for tag in read_tags(path)]
 
 
 class Lengths(dict[str, int]):

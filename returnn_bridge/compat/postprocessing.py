@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -23,12 +22,13 @@ from returnn_bridge.compat.children import (
 )
 from returnn_bridge.compat.config import corpus_of
 from returnn_bridge.compat.options import future_keywords
-from returnn_bridge.compat.tensor_dict import Tensor, TensorDict
+from returnn_bridge.compat.tensor_samples import POSITION, TensorSamples
 from returnn_bridge.core import seeds
 from returnn_bridge.core.checks import function, known_keys, whole_number
 from returnn_bridge.core.derived import PlanSource
 from returnn_bridge.core.errors import ConfigError
 from returnn_bridge.core.fields import Field
+from returnn_bridge.core.fingerprints import function_name
 from returnn_bridge.core.plan import Plan
 from returnn_bridge.core.source import Source
 from returnn_bridge.core.stage import Context, ValueStage
@@ -37,10 +37,6 @@ from returnn_bridge.pipes.chain import Chain
 from returnn_bridge.planning.positions import Positions
 from returnn_bridge.planning.turns import up_and_down
 from returnn_bridge.sources.by_epoch import FRACTION
-from returnn_bridge.sources.returnn_live import plain_value
-
-_POSITION = "seq_idx"
-_ABOUT = (TAG, _POSITION, FRACTION)
 
 
 class PostprocessingDataset(Combinator):
@@ -79,15 +75,15 @@ class PostprocessingDataset(Combinator):
             if map_seq_stream_preserves_num_seqs is None
             else map_seq_stream_preserves_num_seqs
         )
-        self._outputs = None if map_outputs is None else TensorDict(map_outputs).data
         workers, child = whole_number("num_workers", num_workers, 0), make_child(dataset, options)
-        self._keys = [key for key in self._outputs or child.get_data_keys() if key not in _ABOUT]
+        self._samples = TensorSamples(child, map_outputs)
         sorts = type(map_seq_stream) is LaplaceOrdering and workers <= 1 and map_outputs is None
         planned = is_planned(child) and (
             self._per_sequence
             or (sorts and epoch_source(child, 1, 0).lengths(self._function.length_key) is not None)
         )
-        about = (self._function, self._keys, getattr(self._function, "num_seqs_per_bin", None))
+        self._keeps_tags = planned
+        about = (self._function, self._samples.keys, getattr(self._function, "num_seqs_per_bin", 0))
         super().__init__([child], kwargs, *about, planned=planned, workers=workers)
 
     @property
@@ -103,12 +99,18 @@ class PostprocessingDataset(Combinator):
     @cached_property
     def _fields(self) -> Mapping[str, Field]:
         fields = dict(super()._fields)
-        for key in fields.keys() & (self._outputs or {}).keys():
-            fields[key] = replace(fields[key], classes=_classes((self._outputs or {})[key]))
+        for key in fields.keys() & self._samples.outputs.keys():
+            declared = self._samples.outputs[key]
+            labels = None if declared.vocab is None else declared.vocab.labels
+            classes = declared.dim if declared.sparse else None
+            fields[key] = replace(fields[key], classes=classes, labels=labels)
         return fields
 
+    def get_data_keys(self) -> list[str]:
+        return list(self._samples.keys)
+
     def _owner(self, key: str) -> tuple[Any, str] | None:
-        return super()._owner(key) if self._outputs is None else None
+        return None if self._samples.outputs else super()._owner(key)
 
     def _epoch_source(self, epoch: int, seed: int) -> Source:
         source = epoch_source(self._children[0], epoch, seed)
@@ -125,14 +127,16 @@ class PostprocessingDataset(Combinator):
         return self._mapped(corpus, epoch, seed) if self._per_sequence else corpus
 
     def _mapped(self, source: Source, epoch: int, seed: int) -> Source:
-        return planned_source(Chain(source, (Positions(), self._stage(epoch))), epoch, seed)
+        chain = self._keeping_seeds(Chain(source)).then(Positions(), self._stage(epoch))
+        return planned_source(chain, epoch, seed)
 
     def _stage(self, epoch: int) -> _MapSeq:
-        return _MapSeq(self._function, self._keys, self._options.seed_of(epoch))
+        fixed = self._options.fixed_random_seed is not None
+        return _MapSeq(self._function, self._samples, self._options.seed_of(epoch), fixed)
 
     def _epoch_samples(self, epoch: int, seed: int) -> Iterator[Sample]:
         samples = epoch_samples(self._children[0], epoch, seed)
-        numbered = ({**sample, _POSITION: number} for number, sample in enumerate(samples))
+        numbered = ({**sample, POSITION: number} for number, sample in enumerate(samples))
         own_seed, count = self._options.seed_of(epoch), self._workers
         own_seed = seeds.derive(seed, own_seed) % 2**32 if seed else own_seed
         if self._per_sequence:
@@ -154,16 +158,17 @@ class PostprocessingDataset(Combinator):
     def _each_mapped(self, samples: Iterator[Sample], epoch: int, seed: int) -> Iterator[Sample]:
         stage, context = self._stage(epoch), Context(pass_epoch=epoch)
         for sample in samples:
-            result = stage.process(sample, seeds.generator(seed, sample[_POSITION]), context)
+            result = stage.process(sample, seeds.generator(seed, sample[POSITION]), context)
             yield {**result, FRACTION: sample[FRACTION]}
 
     def _through_function(
         self, samples: Iterator[Sample], epoch: int, seed: int
     ) -> Iterator[Sample]:
         rng = np.random.RandomState(seed)
-        results = self._function(map(_tensors, samples), epoch=epoch, rng=rng, **future_keywords())
+        tensors = map(self._samples.tensors, samples)
+        results = self._function(tensors, epoch=epoch, rng=rng, **future_keywords())
         for number, result in enumerate(results):
-            sample = _sample(result, self._keys, f"seq-{number}")
+            sample = self._samples.sample(result, f"seq-{number}")
             fraction = result.data[FRACTION].raw_tensor if FRACTION in result.data else None
             yield {**sample, FRACTION: -1.0 if fraction is None else float(fraction)}
 
@@ -171,46 +176,24 @@ class PostprocessingDataset(Combinator):
 @dataclass
 class _MapSeq(ValueStage):
     function: Callable[..., Any]
-    keys: Sequence[str]
+    samples: TensorSamples
     seed: int
+    #: Whether a place in the epoch draws the same numbers in every epoch.
+    fixed: bool
 
     is_random = True
 
     def process(self, item: Sample, rng: Any, context: Context) -> Sample:
         given = {key: value for key, value in item.items() if key not in ("epoch", "num_seqs")}
-        random = np.random.RandomState(seeds.derive(self.seed, rng.integers(2**32)) % 2**32)
-        place = {"epoch": context.pass_epoch, "seq_idx": int(item[_POSITION])}
-        result = self.function(_tensors(given), rng=random, **place, **future_keywords())
-        return _sample(result, self.keys, item[TAG])
+        position = int(item[POSITION])
+        own = (context.seed, position) if self.fixed else (rng.integers(2**32),)
+        random = np.random.RandomState(seeds.derive(self.seed, *own) % 2**32)
+        place = {"epoch": context.pass_epoch, "seq_idx": position, **future_keywords()}
+        result = self.function(self.samples.tensors(given), rng=random, **place)
+        return self.samples.sample(result, item[TAG])
 
-
-def _tensors(sample: Sample) -> TensorDict:
-    arrays = {key: np.asarray(value) for key, value in sample.items()}
-    arrays[_POSITION] = arrays[_POSITION].astype(np.int32)
-    arrays[FRACTION] = arrays[FRACTION].astype(np.float32)
-    tensors = TensorDict()
-    for key, array in arrays.items():
-        dtype = "string" if array.dtype.kind == "U" else array.dtype.name
-        tensors.data[key] = Tensor(key, dtype=dtype, raw_tensor=array)
-    return tensors
-
-
-def _sample(result: Any, keys: Sequence[str], tag: str) -> Sample:
-    tensors = getattr(result, "data", None)
-    if not isinstance(tensors, Mapping):
-        raise ConfigError(f"a postprocessing function must give a TensorDict, not {result!r:.80}")
-    arrays = {key: t.raw_tensor for key, t in tensors.items() if t.raw_tensor is not None}
-    known_keys("the result of postprocessing (map_outputs declares its keys)", keys, arrays)
-    for key in arrays.keys() - {*keys, *_ABOUT}:
-        warnings.warn(f"postprocessing leaves out {key!r}, as map_outputs lacks it", stacklevel=2)
-    sample = {key: plain_value(arrays[key]) for key in keys}
-    return {**sample, TAG: str(plain_value(arrays.get(TAG, tag)))}
-
-
-def _classes(declared: Any) -> int | None:
-    if getattr(declared, "sparse_dim", None) is not None:
-        return getattr(declared.sparse_dim, "dimension", declared.sparse_dim)
-    return getattr(declared, "dim", None) if getattr(declared, "sparse", False) else None
+    def describe(self) -> str:
+        return f"map_seq={function_name(self.function)}"
 
 
 class LaplaceOrdering:

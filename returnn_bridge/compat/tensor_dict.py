@@ -2,25 +2,82 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 
-class Tensor:
-    """An array in ``raw_tensor``. Further keywords, such as ``dims``, are kept as attributes."""
+class Dim:
+    """An axis or a set of classes. A ``dimension`` of None varies from sequence to sequence."""
 
-    def __init__(self, name: str = "", dims: Any = None, dtype: Any = None, **declared: Any):
+    def __init__(self, dimension: int | None, *, name: str | None = None, vocab: Any = None):
+        self.dimension = dimension
         self.name = name
-        self.dims = dims
+        self.vocab = vocab
+
+    def __add__(self, other: Dim | int) -> Dim:
+        more = other.dimension if isinstance(other, Dim) else other
+        return Dim(None if self.dimension is None or more is None else self.dimension + more)
+
+    __radd__ = __add__
+
+    def __repr__(self) -> str:
+        return f"Dim({self.dimension}, name={self.name!r})"
+
+
+class Tensor:
+    """An array in ``raw_tensor``, with what is declared about it.
+
+    ``shape``, ``sparse`` and ``dim`` are RETURNN's older way to say ``dims`` and ``sparse_dim``.
+    """
+
+    def __init__(
+        self,
+        name: str = "",
+        dims: Sequence[Any] | None = None,
+        dtype: Any = None,
+        *,
+        sparse_dim: Any = None,
+        raw_tensor: Any = None,
+        shape: Sequence[int | None] | None = None,
+        sparse: bool = False,
+        dim: int | None = None,
+        vocab: Any = None,
+        **declared: Any,
+    ):
+        if isinstance(vocab, Mapping):
+            from returnn_bridge.compat.vocabularies import Vocabulary
+
+            vocab = Vocabulary.create_vocab(**vocab)
+        if sparse_dim is None and (sparse or vocab is not None):
+            sparse_dim = Dim(dim if vocab is None else vocab.num_labels)
+        self.name = name
+        self.dims = tuple(map(Dim, shape or ()) if dims is None else dims)
         self.dtype = dtype
-        self.raw_tensor: Any = None
-        self.sparse_dim: Any = None
+        self.sparse_dim = sparse_dim
+        self.raw_tensor = raw_tensor
+        self._vocab = vocab
         vars(self).update(declared)
 
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        return tuple(axis.dimension for axis in self.dims)
+
+    @property
+    def sparse(self) -> bool:
+        return self.sparse_dim is not None
+
+    @property
+    def dim(self) -> int | None:
+        """The number of classes."""
+        return None if self.sparse_dim is None else self.sparse_dim.dimension
+
+    @property
+    def vocab(self) -> Any:
+        return getattr(self.sparse_dim, "vocab", None) if self._vocab is None else self._vocab
+
     def copy(self, name: str | None = None) -> Tensor:
-        other = copy.copy(self)
-        other.name = name or self.name
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), name=name or self.name)
         return other
 
     def copy_template(self, name: str | None = None, *, dtype: Any = None) -> Tensor:

@@ -46,6 +46,9 @@ class VariableDataset(Combinator):
         self._kept = [entry, *(kept for kept in self._kept if kept is not entry)][: self._most_kept]
         return entry[1]
 
+    def get_target_list(self) -> list[str]:
+        return list(self._children[0].get_target_list())
+
     def _epoch_source(self, epoch: int, seed: int) -> Source:
         return epoch_source(self._dataset_of(epoch), epoch, seed)
 

@@ -12,7 +12,7 @@ from returnn_bridge.core.errors import DataError
 from returnn_bridge.core.source import Source
 from returnn_bridge.sources.concat import concatenated
 from returnn_bridge.sources.encoded import encoded
-from returnn_bridge.sources.stored_texts import StoredTexts
+from returnn_bridge.sources.stored_texts import MAX_TAG_LENGTH, StoredTexts
 from returnn_bridge.transforms.literals.python import MAX_NESTING
 from returnn_bridge.transforms.literals.text import CHUNK_BYTES, encoding_of, open_bytes
 
@@ -97,6 +97,8 @@ class _Reader:
             tag = "/".join(self._names)
             if self._orth is None:
                 self.refuse(f"the segment {tag!r} has no <orth>")
+            if len(tag) > MAX_TAG_LENGTH:
+                self.refuse(f"the segment's full name has more than {MAX_TAG_LENGTH} characters")
             self.tags.append(tag)
             self.texts.append(" ".join("".join(self._orth).split()))
         if element in _NAMED:

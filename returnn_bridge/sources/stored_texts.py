@@ -13,6 +13,9 @@ from returnn_bridge.core.rows import Rows
 from returnn_bridge.core.source import Source
 from returnn_bridge.core.types import DATA, Array, IntArray, PathLike
 
+#: An array of tags pads each to the longest.
+MAX_TAG_LENGTH = 4096
+
 
 class StoredTexts(Source):
     """``data`` is one string a tag. Arrow holds them, so forked workers share the memory."""

@@ -9,16 +9,22 @@ import numpy as np
 
 from returnn_bridge.core.errors import ConfigError, DataError
 from returnn_bridge.core.types import Array, PathLike
-from returnn_bridge.transforms.literals import read_pickle, read_text
+from returnn_bridge.transforms.literals import is_pickle, read_lines, read_pickle
 
 
 def read_tags(path: PathLike) -> list[str]:
     """One tag a line, or a pickled list (``.pkl``); either may be gzipped."""
-    if not os.fspath(path).endswith((".pkl", ".pkl.gz")):
-        return [tag for line in read_text(path).split("\n") if (tag := line.strip())]
-    tags = read_pickle(path)
+    if is_pickle(path):
+        tags = read_pickle(path)
+    else:
+        tags = [tag for line in read_lines(path) if (tag := line.strip())]
     if not isinstance(tags, list | tuple | set) or not all(isinstance(t, str) for t in tags):
         raise DataError("does not hold a list of tags", file=path)
+    longest = max(tags, key=len, default="")
+    # An array of tags pads each to the longest.
+    if len(longest) * len(tags) > 64 * sum(map(len, tags)) + (1 << 24):
+        cause = f"{longest!r:.80} has {len(longest)} characters, far more than the other tags"
+        raise DataError(cause, file=path)
     return sorted(tags) if isinstance(tags, set) else list(tags)
 
 

@@ -22,7 +22,7 @@ from returnn_bridge.core.source import Source
 from returnn_bridge.core.types import DATA, Array, IntArray
 from returnn_bridge.sources.concat import concatenated
 from returnn_bridge.sources.encoded import encoded
-from returnn_bridge.sources.stored_texts import StoredTexts
+from returnn_bridge.sources.stored_texts import MAX_TAG_LENGTH, StoredTexts
 from returnn_bridge.transforms.literals import read_literal
 
 _FORMS = {"single": "a string", "list_with_scores": "a list of (score, text) pairs"}
@@ -123,8 +123,9 @@ class TextDictSource(Source):
 
 
 def _hypotheses(file: Path, tag: object, item: Any, item_format: str) -> Sequence[Any]:
-    if not isinstance(tag, str):
-        raise DataError(f"the tag {tag!r:.80} is not a string", file=file)
+    if not isinstance(tag, str) or len(tag) > MAX_TAG_LENGTH:
+        cause = f"the tag {tag!r:.80} is not a string of up to {MAX_TAG_LENGTH} characters"
+        raise DataError(cause, file=file)
     group = [(0.0, item)] if item_format == "single" else item
     if not isinstance(group, list | tuple) or not group or not all(map(_is_scored_text, group)):
         cause = f"expected {_FORMS[item_format]} (item_format={item_format!r}), found {item!r:.80}"

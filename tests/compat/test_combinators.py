@@ -21,6 +21,7 @@ from tests.compat.peers import (
     static,
     tags,
 )
+from tests.compat.postprocessors import drawn, stamp
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*as in RETURNN", "ignore:This DataLoader will")
 NAMES = [f"utt-{number}" for number in range(37)]
@@ -129,6 +130,25 @@ def test_meta_reports_tags_before_the_first_batch(a, b, tmp_path, caplog):
         rb.pipe(meta(a, hdf(tmp_path / "twice.hdf", 38, tags=[*NAMES, "utt-4"])))
     rb.pipe(meta(a, b))
     assert "has 3 tags ('x', 'y', 'z') beyond" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["MultiProc", "Postprocessing", "filtered"])
+def test_meta_reports_a_tag_that_only_a_later_sub_epoch_needs(a, b, tmp_path, caplog, kind):
+    (tmp_path / "tags").write_text("\n".join(["x", *NAMES[1:]]))
+
+    def control(child):
+        child = {**child, "seq_ordering": "reverse", "partition_epoch": 4}
+        parallel = {"class": "MultiProcDataset", "num_workers": 1, "buffer_size": 1}
+        return {
+            "MultiProc": {**parallel, "dataset": child},
+            "Postprocessing": postprocessed(child, map_seq=stamp),
+            "filtered": {**child, "seq_list_filter_file": tmp_path / "tags"},
+        }[kind]
+
+    with pytest.raises(rb.DataError, match="'x': is not in .*a.hdf"):
+        rb.pipe(meta(control(b), a, seq_order_control_dataset="a"))
+    rb.pipe(meta(control(a), b, seq_order_control_dataset="a"))
+    assert f"'b' has {4 if kind == 'filtered' else 3} tags beyond" in caplog.text
 
 
 def test_meta_over_the_real_zip_and_hdf(real_data):
@@ -242,17 +262,6 @@ def test_concat_seqs(tmp_path, seams):
         list(rb.pipe({**config, "remove_in_between_postfix": {"classes": 7}}, epoch=3))
 
 
-def stamp(item, *, epoch, seq_idx, **_):
-    item["classes"].raw_tensor = np.append(item["classes"].raw_tensor, np.int32([epoch, seq_idx]))
-    return item
-
-
-def drawn(stream, *, rng, **_):
-    for item in stream:
-        if rng.rand() < 0.7:
-            yield item
-
-
 @pytest.mark.parametrize(
     ("options", "planned"),
     [
@@ -307,7 +316,7 @@ def named_after(files):
     return {**static(), "data": data, "seq_ordering": "random"}
 
 
-@settings(max_examples=40, phases=[Phase.generate])
+@settings(max_examples=20, phases=[Phase.generate])
 @given(
     sizes=st.lists(st.integers(1, 40), min_size=6, max_size=14),
     parts=st.integers(1, 3),

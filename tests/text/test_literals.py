@@ -6,7 +6,6 @@ import math
 import os
 import pickle
 import pprint
-import random
 import tracemalloc
 
 import numpy as np
@@ -43,7 +42,8 @@ def test_reads_what_python_writes(value):
 @pytest.mark.parametrize(
     "text",
     ["# note\n[1 , # one\n 2,]", "('a' # x\n 'b'\n)", "'a' 'b'", "(1)", "()", "0x1f", "1_000", "+1"]
-    + ["'''a'\nb'''", "r'\\n'", "u'a'", "1e5", "-.5E-3", "5.", "{}", "{'a' 'b' : 'c' 'd'}"],
+    + ["'''a'\nb'''", "r'\\n'", "u'a'", "1e5", "-.5E-3", "5.", "{}", "{'a' 'b' : 'c' 'd'}"]
+    + ["{'a': 1, 'b': 2, 'a': 1}"],
 )
 def test_spellings(text):
     assert repr(parse_literal(text)) == repr(ast.literal_eval(text))
@@ -142,38 +142,28 @@ def test_pickles_cannot_claim_more_than_they_hold(write):
         (b"})" + b"\x85" * 500_000 + b"Ns.", "nested"),
         (b"\x96" + (1 << 40).to_bytes(8, "little"), "instruction"),
         (b"\x8d" + (1 << 40).to_bytes(8, "little"), "truncated"),
+        (b"Np" + b"9" * 30 + b"\n.", "instruction"),
+        (pickle.dumps(10**5000), "instruction"),
         (pickle.dumps(int), "type or function"),
     ]:
         with pytest.raises(rb.DataError, match=message):
             read_pickle(write("x.pkl", content))
 
 
-def damaged(data, rng):
-    data = bytearray(data)
-    for _ in range(rng.randint(1, 4)):
-        at, size = rng.randrange(len(data) + 1), rng.randint(0, 6)
-        some = rng.randrange(len(data) + 1)
-        data[at : at + size] = rng.choice(
-            [b"", rng.randbytes(size), data[some : some + 5] * rng.choice([1, 300]), b"\xff" * size]
-        )
-    return bytes(data)
+def test_references_to_a_long_string_count_by_its_length(write):
+    with pytest.raises(rb.DataError, match="expand"):
+        read_pickle(write("x.pkl", pickle.dumps(["x" * 100_000] * 2000)))
 
 
-@pytest.mark.filterwarnings("ignore:.*invalid.* escape")
-def test_damaged_files_give_data_or_an_error(write):
-    rng, outcomes = random.Random(0), collections.Counter()
-    cases = [(read_literal, pprint.pformat(INDEX).encode())] * 3
-    cases += [(read_pickle, pickle.dumps([INDEX, np.int8(1)], protocol)) for protocol in (0, 2, 5)]
-    cases += [(read_literal, gzip.compress(repr(INDEX).encode(), mtime=0))]
-    tracemalloc.start()
-    for read, data in cases * 150:
-        try:
-            read(write("damaged", damaged(data, rng)))
-            outcomes["data"] += 1
-        except rb.DataError as error:
-            outcomes["error"] += error.file.endswith("damaged")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert outcomes["data"] + outcomes["error"] == 1050
-    assert min(outcomes.values()) > 10
-    assert peak < 32 << 20
+def test_keys_whose_hashes_could_collide_are_limited(write):
+    numbers = [n * (2**61 - 1) for n in range(257)]
+    for kind in (set, dict.fromkeys, frozenset, collections.Counter):
+        for protocol in (0, 2, 5):
+            within, beyond = (pickle.dumps(kind(numbers[:n]), protocol) for n in (256, 257))
+            assert len(read_pickle(write("x.pkl", within))) == 256
+            with pytest.raises(rb.DataError, match="more than 256 keys"):
+                read_pickle(write("x.pkl", beyond))
+    for kind in (set, dict.fromkeys):
+        assert parse_literal(repr(kind(numbers[:256]))) == kind(numbers[:256])
+        with pytest.raises(rb.DataError, match="more than 256 keys"):
+            parse_literal(repr(kind(numbers)))

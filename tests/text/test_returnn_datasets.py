@@ -15,7 +15,7 @@ from returnn_bridge import compat
 from returnn_bridge.transforms.cleaners import text_cleaner
 from tests.text.helpers import sentences, values
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*labels are int8")
+pytestmark = pytest.mark.filterwarnings("ignore:.*labels are int8", "ignore:.*effect on words")
 
 BYTES = {"class": "Utf8ByteTargets"}
 SYMBOLS = ["[END]", "[START]", "[UNKNOWN]", "[NOISE]", "[A B]", "a", "b", "c", " ", "_", "ab"]
@@ -86,6 +86,7 @@ def test_lm_options(write):
     for options in [
         {"skip_empty_lines": False, "tag_prefix": "n"},
         {"seq_list_file": write("tags", "x\ny\n"), "dtype": "int64", "use_cache_manager": False},
+        {"seq_list_file": [write("listed", "x\ny\n")]},
         {"orth_post_process": str.swapcase, "seq_end_symbol": None, "unknown_symbol": None},
         {"orth_post_process": ["lowercase_keep_special", "get_remove_chars('.')", str.title]},
     ]:
@@ -134,6 +135,21 @@ def test_lm_symbol_maps(write):
     ]:
         corpus = write("corpus", "a c\nb\n")
         assert_same(lm(corpus, orth_symbols_map_file=file, word_based=True))
+    files = {"orth_symbols_map_file": lambda: file}
+    files["orth_replace_map_file"] = lambda: write("map.json", '{"c": "a b"}')
+    assert_same(lm(lambda: corpus, word_based=True, **files))
+
+
+def test_lm_replaces_once_where_returnn_does_it_twice(write):
+    config = lm(
+        write("corpus", "ax\nax\n"),
+        orth_symbols_file=write("symbols", "[END]\n[UNKNOWN]\na\nb\nc\n"),
+        orth_replace_map_file=write("map.json", '{"a": "b", "b": "c"}'),
+        auto_replace_unknown_symbol=True,
+    )
+    theirs = epoch_of(returnn.datasets.init_dataset(dict(config)), 1)
+    assert [arrays["data"][1] for _, arrays in theirs] == [[4, 1, 0], [3, 1, 0]]
+    assert values(rb.pipe(config)) == [[3, 1, 0]] * 2
 
 
 def test_lm_where_returnn_loses_lines_or_crashes(write):
@@ -164,6 +180,7 @@ def test_lm_settings_are_never_ignored(write, models):
         ({"_debug_limit_line_count": 1}, "wrap the live object"),
         ({"orth_vocab": None}, "exactly one of"),
         ({"auto_replace_unknown_symbol": True}, "no effect with orth_vocab"),
+        ({"seq_list_file": 3}, "expected the path of a file"),
         ({"dtype": "int8"}, "cannot hold 256 labels"),
         ({"add_delayed_seq_data": True}, "start_symbol='\\[START\\]' is not among"),
         ({"orth_post_process": "lower_case"}, "did you mean 'lowercase'"),
@@ -171,10 +188,13 @@ def test_lm_settings_are_never_ignored(write, models):
     ]:
         with pytest.raises(rb.ConfigError, match=message):
             compat.init_dataset({**config, **options})
+    with pytest.raises(rb.DataError, match="long: 'xxx.* 9000 characters"):
+        compat.init_dataset({**config, "seq_list_file": write("long", "x\n" * 9000 + "x" * 9000)})
     with pytest.raises(rb.DataError, match="tags: lists 1 tags, but .*corpus has 2"):
         compat.init_dataset({**config, "seq_list_file": write("tags", "x\n")})
-    with pytest.warns(UserWarning, match="seq_end_symbol has no effect"):
-        compat.init_dataset({**config, "seq_end_symbol": "</s>"})
+    for name in ("seq_end_symbol", "word_based"):
+        with pytest.warns(UserWarning, match=f"{name} has no effect"):
+            compat.init_dataset({**config, name: "</s>"})
     with pytest.warns(UserWarning, match="int8"):
         compat.init_dataset({**config, "orth_vocab": models["unigram"]})
 
@@ -185,7 +205,9 @@ def test_lm_settings_are_never_ignored(write, models):
     + ["convert_to_ascii", "transliteration_cleaners", "expand_abbreviations", "normalize_numbers"]
     + ["english_cleaners", "english_cleaners_keep_special", "get_replace('a', 'bb')"],
 )
-def test_cleaners(name):
+def test_cleaners(name, monkeypatch):
+    # Importing inflect takes seconds if each of its functions is compiled again with checks.
+    monkeypatch.setattr("typeguard.typechecked", lambda function: function)
     text = (
         " Mr.Co. & Dr. Ünal  paid $3.50, $1.01, $0 or £1,020 [NOISE] A[B] <UNK> on 21st May 1999;"
         "\t2.5% of 007, 1905, 1900, 2005, 2010 and 1234567 in St. Ltd. ft. "
@@ -270,6 +292,7 @@ def test_native_bliss(write):
         (BLISS.replace("<orth>short</orth>", ""), "line 7: the segment 'c/q/1' has no <orth>"),
         ('<corpus><include file="more.xml"/></corpus>', "includes 'more.xml'"),
         ('<!DOCTYPE c [<!ENTITY a "aaaa">]><corpus>&a;</corpus>', "entity 'a'"),
+        (BLISS.replace('"c"', '"' + "c" * 5000 + '"'), "more than 4096 characters"),
         ("<corpus>" + "<a>" * 99, "nested more than"),
     ]:
         with pytest.raises(rb.DataError, match=f"bad.xml: .*{message}"):

@@ -83,10 +83,8 @@ def test_byte_pairs_with_any_merges(tmp_path_factory, data, fused):
     ("labels", "options"),
     [
         ("a@@ ab@@ abc@@ b@@ bc@@ c@@ bcd cd d $x", {}),
-        (
-            "▁a ▁ab ▁ b bc c cd d $x",
-            {"word_prefix_symbol": "▁", "label_postfix_merge_symbol": None},
-        ),
+        ("a+ ab+ b+ c+ bcd cd d $x", {"label_postfix_merge_symbol": "+"}),
+        ("▁a ▁ab ▁ b bc c cd d $x", {"word_prefix_symbol": "▁"}),
     ],
 )
 def test_sampled_byte_pairs_at_their_extremes(write, labels, options, breadth):

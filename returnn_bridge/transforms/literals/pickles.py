@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 import pickle
 from collections.abc import Callable
 from typing import Any
@@ -11,11 +12,16 @@ import numpy as np
 
 from returnn_bridge.core.errors import DataError
 from returnn_bridge.core.types import PathLike
-from returnn_bridge.transforms.literals.python import MAX_NESTING
+from returnn_bridge.transforms.literals.python import MAX_NESTING, check_keys
 from returnn_bridge.transforms.literals.text import read_bytes
 
-_SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
+_SMALL = frozenset({int, float, bool, type(None)})
 _CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
+
+
+def is_pickle(path: PathLike) -> bool:
+    name = os.fspath(path) if isinstance(path, os.PathLike) else str(path)
+    return name.removesuffix(".gz").endswith((".pkl", ".pickle"))
 
 
 def read_pickle(path: PathLike) -> Any:
@@ -54,12 +60,22 @@ def _default_factory() -> None:
     """Stands in for the type that a defaultdict names."""
 
 
+def _dict(items: Any = ()) -> dict[Any, Any]:
+    check_keys(items if isinstance(items, dict) else (key for key, _ in items))
+    return dict(items)
+
+
+def _members(items: Any) -> Any:
+    check_keys(items)
+    return items
+
+
 _STAND_INS: dict[str, Callable[..., Any]] = {
-    "collections.OrderedDict": lambda items=(): dict(items),
-    "collections.Counter": lambda items=(): dict(items),
+    "collections.OrderedDict": _dict,
+    "collections.Counter": _dict,
     "collections.defaultdict": lambda factory=None: {},
-    "builtins.set": lambda items=(): set(items),
-    "builtins.frozenset": lambda items=(): frozenset(items),
+    "builtins.set": lambda items=(): set(_members(items)),
+    "builtins.frozenset": lambda items=(): frozenset(_members(items)),
     "builtins.bytes": lambda: b"",
     "builtins.int": _default_factory,
     "builtins.long": _default_factory,
@@ -74,17 +90,23 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
 # The C unpickler allocates whatever size a file claims, and its steps cannot be checked.
 class _DataUnpickler(pickle._Unpickler):
     stack: list[Any]
+    memo: Any
+    readline: Callable[[], bytes]
 
     def __init__(self, file: io.BytesIO, size: int):
         super().__init__(file, encoding="utf-8")
         # References can describe a huge value in a few bytes, so all visits share one budget.
         self._visits_left = 16 * size + 100_000
+        self._other_keys = 0
         steps: dict[int, Any] = dict.fromkeys(range(256), _DataUnpickler._refuse)
         steps.update(pickle._Unpickler.dispatch)
         for code in _REFUSED:
             steps[code] = _DataUnpickler._refuse
         for code in _INSPECTED:
             steps[code] = _then_inspect(steps[code])
+        for code, keys in _KEYS_ON_STACK.items():
+            steps[code[0]] = _after_key_check(steps[code[0]], keys)
+        steps[pickle.PUT[0]] = _DataUnpickler._put
         steps[pickle.BUILD[0]] = _DataUnpickler._build
         self.dispatch = steps  # type: ignore[misc]
 
@@ -97,16 +119,27 @@ class _DataUnpickler(pickle._Unpickler):
     def inspect(self, value: Any, depth: int = 0, final: bool = False) -> None:
         kind = type(value)
         if kind in _CONTAINERS:
-            self._visits_left -= len(value) + 1
+            self._spend(len(value) + 1)
             if depth >= MAX_NESTING:
                 raise ValueError(f"it is nested more than {MAX_NESTING} deep")
-            if self._visits_left < 0:
-                raise ValueError("its references expand to far more than the file's size")
             for item in (*value, *value.values()) if kind is dict else value:
-                if type(item) not in _SCALARS:
+                if type(item) not in _SMALL:
                     self.inspect(item, depth + 1, final)
-        elif final and kind not in _SCALARS:
+        elif kind is str or kind is bytes:
+            self._spend(len(value) >> 4)
+        elif final and kind not in _SMALL:
             raise ValueError("it holds a type or function")
+
+    def _spend(self, visits: int) -> None:
+        self._visits_left -= visits
+        if self._visits_left < 0:
+            raise ValueError("its references expand to far more than the file's size")
+
+    def _put(self) -> None:
+        number = int(self.readline())
+        if not 0 <= number < 2**32:  # the hashes of larger ones can all collide
+            self._refuse()
+        self.memo[number] = self.stack[-1]
 
     def _build(self) -> None:
         state = self.stack.pop()
@@ -127,10 +160,26 @@ def _then_inspect(step: Callable[[Any], None]) -> Callable[[_DataUnpickler], Non
     return inspected_step
 
 
+def _after_key_check(step: Callable[[Any], None], keys: slice) -> Callable[[_DataUnpickler], None]:
+    def checked_step(unpickler: _DataUnpickler) -> None:
+        unpickler._other_keys = check_keys(unpickler.stack[keys], unpickler._other_keys)
+        step(unpickler)
+
+    return checked_step
+
+
+# The stack holds what follows the latest mark.
+_KEYS_ON_STACK = {
+    pickle.SETITEM: slice(-2, -1),
+    pickle.SETITEMS: slice(None, None, 2),
+    pickle.DICT: slice(None, None, 2),
+    pickle.ADDITEMS: slice(None),
+    pickle.FROZENSET: slice(None),
+}
 _REFUSED = (
     (pickle.INST + pickle.OBJ + pickle.NEWOBJ + pickle.NEWOBJ_EX)
     + (pickle.EXT1 + pickle.EXT2 + pickle.EXT4 + pickle.PERSID + pickle.BINPERSID)
-    + (pickle.BYTEARRAY8 + pickle.NEXT_BUFFER + pickle.READONLY_BUFFER)
+    + (pickle.LONG4 + pickle.BYTEARRAY8 + pickle.NEXT_BUFFER + pickle.READONLY_BUFFER)
 )
 # Hashing a deep tuple overflows the C stack, so tuples are checked as soon as they are made.
 _INSPECTED = (pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3) + (

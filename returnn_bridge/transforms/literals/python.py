@@ -8,6 +8,7 @@ from __future__ import annotations
 import ast
 import math
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from returnn_bridge.core.errors import DataError
@@ -15,6 +16,8 @@ from returnn_bridge.core.types import PathLike
 from returnn_bridge.transforms.literals.text import decode_text, read_text
 
 MAX_NESTING = 64
+#: Only strings have hashes that a file cannot choose; colliding keys would take quadratic time.
+MAX_OTHER_KEYS = 256
 
 # One token and the separator after it. The last choices match anything, so nothing is skipped.
 _TOKEN = re.compile(
@@ -45,8 +48,8 @@ def read_literal(path: PathLike) -> Any:
 def parse_literal(data: str | bytes, file: PathLike | None = None) -> Any:
     """Strings, numbers, ``nan``, ``inf``, None, booleans, and containers of those.
 
-    A dict that repeats a key is refused, since one of the values would be lost. ``file`` is the
-    name for errors.
+    A dict that gives a key two different values is refused, since one would be lost. ``file`` is
+    the name for errors.
     """
     text = data if isinstance(data, str) else decode_text(data, file).replace("\r\n", "\n")
     if not text or text.isspace():
@@ -131,12 +134,22 @@ class _Parser:
         return pieces[0][:0].join(pieces) if pieces else items[0]
 
 
+def check_keys(keys: Iterable[Any], before: int = 0) -> int:
+    """How many keys are no strings, with those ``before``; too many are a ValueError."""
+    count = before + sum(type(key) is not str for key in keys)
+    if count > MAX_OTHER_KEYS:
+        raise ValueError(f"more than {MAX_OTHER_KEYS} keys or set members are not strings")
+    return count
+
+
 def _container(bracket: str, items: list[Any], marks: list[str]) -> Any:
     colons = marks.count(":")
     if bracket != "{" and colons:
         raise ValueError(f"a colon stands in the {bracket!r} that closes here")
     if bracket != "{":
         return items if bracket == "[" else items[0] if marks == [""] else tuple(items)
+    if len(items) > MAX_OTHER_KEYS:
+        check_keys(items[::2] if colons else items)
     try:
         if items and not colons:
             return set(items)
@@ -146,11 +159,11 @@ def _container(bracket: str, items: list[Any], marks: list[str]) -> Any:
     except TypeError:
         raise ValueError("a list, dict or set stands where a key should be") from None
     if len(result) < colons:
-        seen = set()
-        for key in items[::2]:
-            if key in seen:
-                raise ValueError(f"the dict that closes here repeats the key {key!r:.200}")
-            seen.add(key)
+        for key, value in zip(items[::2], items[1::2], strict=True):
+            if result[key] is not value and result[key] != value:
+                raise ValueError(
+                    f"the dict that closes here repeats the key {key!r:.200} with another value"
+                )
     return result
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import codecs
 import gzip
 import io
+import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from returnn_bridge.core.errors import DataError
+from returnn_bridge.core.errors import ConfigError, DataError
 from returnn_bridge.core.types import PathLike
 
 #: The most that is read whole, after decompression. Corpora are streamed and have no limit.
@@ -20,6 +21,8 @@ CHUNK_BYTES = 1 << 22
 @contextmanager
 def open_bytes(path: PathLike) -> Iterator[io.BufferedIOBase]:
     """The file's content, decompressed if it is gzip. Failures to read become a DataError."""
+    if not isinstance(path, str | os.PathLike):
+        raise ConfigError(f"expected the path of a file, not {path!r:.80}")
     try:
         with open(path, "rb") as file:
             yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file

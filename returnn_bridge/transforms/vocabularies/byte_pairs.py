@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from returnn_bridge.core.checks import probability
-from returnn_bridge.core.errors import DataError
+from returnn_bridge.core.errors import ConfigError, DataError
 from returnn_bridge.core.types import IntArray, PathLike
 from returnn_bridge.transforms.literals import read_lines
 from returnn_bridge.transforms.vocabularies.base import row_draws
@@ -63,7 +63,7 @@ class BytePairs(Words):
             piece, final = todo.pop()
             label = piece if final else piece + _GOES_ON
             pair = self._parts.get(piece + _WORD_END if final else piece)
-            if label in self.table.ids or pair is None:
+            if label in self.table.ids or not pair or (final and not pair[1].endswith(_WORD_END)):
                 pieces.append(label)
             else:
                 todo += [(pair[1].removesuffix(_WORD_END), final), (pair[0], False)]
@@ -77,7 +77,8 @@ class SampledBytePairs(Words):
     """Splits words at random into the labels.
 
     At each place, the pieces that lead to the word's end are tried from the shortest, and each
-    is taken with ``breadth_prob``. The longest is taken otherwise.
+    is taken with ``breadth_prob``. The longest is taken otherwise. Labels mark either the start of
+    a word, or (by default with ``@@``) that it goes on.
     """
 
     is_random = True
@@ -87,14 +88,16 @@ class SampledBytePairs(Words):
         vocab_file: PathLike | None,
         breadth_prob: float,
         seq_postfix: Sequence[int] | None = None,
-        label_postfix_merge_symbol: str | None = _GOES_ON,
+        label_postfix_merge_symbol: str | None = None,
         word_prefix_symbol: str | None = None,
         **options: Any,
     ):
         self._set_up(vocab_file, seq_postfix=seq_postfix, **options)
         self.breadth_prob = probability("breadth_prob", breadth_prob)
         self._word_start = word_prefix_symbol or ""
-        self._goes_on = label_postfix_merge_symbol or ""
+        self._goes_on = label_postfix_merge_symbol or ("" if word_prefix_symbol else _GOES_ON)
+        if self._word_start and self._goes_on:
+            raise ConfigError("give word_prefix_symbol or label_postfix_merge_symbol, not both")
         self._longest = max(map(len, self.table.ids))
         self._choices = WordCache(self._find_choices)
 
@@ -105,10 +108,9 @@ class SampledBytePairs(Words):
         ]
 
     def join(self, labels: list[str]) -> str:
-        if self._word_start and not self._goes_on:
+        if self._word_start:
             return "".join(labels).replace(self._word_start, " ").strip()
-        text = " ".join(label.removeprefix(self._word_start) for label in labels)
-        return text.replace(self._goes_on + " ", "") if self._goes_on else text
+        return " ".join(labels).replace(self._goes_on + " ", "")
 
     def settings(self) -> Any:
         return "sampled byte pairs", self.breadth_prob, self._word_start, self._goes_on

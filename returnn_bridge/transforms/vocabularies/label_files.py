@@ -10,7 +10,7 @@ from typing import Any
 
 from returnn_bridge.core.errors import DataError
 from returnn_bridge.core.types import PathLike
-from returnn_bridge.transforms.literals import parse_literal, read_lines, read_pickle
+from returnn_bridge.transforms.literals import is_pickle, parse_literal, read_lines, read_pickle
 
 # A lone brace, and even a quote after it, may be the first labels of a character vocabulary.
 _DICT_START = re.compile(r"""\s*\{\s*(u?['"][^\n]|#[^\n]|\}\s*\Z)""")
@@ -49,10 +49,6 @@ class LabelTable:
                 cause = f"no label has the id {number}; ids must run from 0 without a gap"
                 raise DataError(cause, file=file)
         return cls([names[number] for number in range(len(names))], ids)
-
-
-def is_pickle(path: PathLike) -> bool:
-    return os.fspath(path).removesuffix(".gz").endswith((".pkl", ".pickle"))
 
 
 def read_labels(path: PathLike) -> dict[str, int] | list[str]:

@@ -78,6 +78,9 @@ class Words(Vocabulary):
         self.unknown_id, self.bos_id, self.eos_id, self.pad_id = (
             self.id_of(name, given[name]) for name in _SPECIALS
         )
+        for group in _SYMBOL_GROUPS:
+            if not isinstance(given[group], Mapping | None):
+                raise ConfigError(f"{group} must be a dict of labels, not {given[group]!r:.80}")
         self.control_symbol_ids, self.user_defined_symbol_ids = (
             {name: self.id_of(group, label) for name, label in (given[group] or {}).items()}
             for group in _SYMBOL_GROUPS

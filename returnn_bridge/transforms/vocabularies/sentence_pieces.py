@@ -7,7 +7,6 @@ import itertools
 import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import sentencepiece
@@ -46,15 +45,20 @@ class SentencePieceModel(Vocabulary):
         nbest_size: int = -1,
         alpha: float = 0.1,
         num_threads: int = -1,
+        out_type: type = int,
+        emit_unk_piece: bool = False,
         control_symbols: Mapping[str, str | int] | None = None,
         user_defined_symbols: Mapping[str, str | int] | None = None,
     ):
         if (model_file is None) == (model_proto is None):
             raise ConfigError("a SentencePiece vocabulary needs either model_file= or model_proto=")
+        if out_type is not int or emit_unk_piece:
+            raise ConfigError("a vocabulary gives ids; leave out out_type and emit_unk_piece")
         self._model = (model_proto or b"") if model_file is None else read_bytes(model_file)
         self.processor = processor = sentencepiece.SentencePieceProcessor()
         try:
             processor.load_from_serialized_proto(self._model)
+            self._labels = [processor.id_to_piece(number) for number in range(len(processor))]
         except (RuntimeError, OSError, ValueError) as error:
             cause = f"is not a SentencePiece model, or is truncated ({error})"
             raise DataError(cause, file=model_file) from None
@@ -71,13 +75,14 @@ class SentencePieceModel(Vocabulary):
         if not isinstance(alpha, numbers.Real) or not 0 <= float(alpha) < 1e6:
             raise ConfigError(f"alpha must be a number from 0, not {alpha!r}")
         self.is_random = bool(enable_sampling)
-        self._sampling: tuple[float, ...] = (
-            whole_number("nbest_size", nbest_size, -1),
-            alpha,
-        ) * self.is_random
-        self._sampler: PieceSampler | BestListSampler | None = (
-            sampler_for(processor, self._model, nbest_size, alpha) if enable_sampling else None
-        )
+        nbest_size = whole_number("nbest_size", nbest_size, -1)
+        self._sampling = (nbest_size, alpha) if enable_sampling else ()
+        self._sampler: PieceSampler | BestListSampler | None = None
+        try:
+            if enable_sampling:
+                self._sampler = sampler_for(processor, self._model, nbest_size, alpha)
+        except (IndexError, TypeError):
+            raise DataError("the SentencePiece model is damaged", file=model_file) from None
 
     @classmethod
     def from_processor(cls, live: Any) -> SentencePieceModel:
@@ -105,9 +110,9 @@ class SentencePieceModel(Vocabulary):
             "pass {'class': 'SentencePieces', 'model_file': ...} with its options"
         )
 
-    @cached_property
+    @property
     def labels(self) -> list[str]:
-        return [self.processor.id_to_piece(number) for number in range(len(self.processor))]
+        return self._labels
 
     def encode(self, texts: Sequence[str], seeds: IntArray | None = None) -> Ragged:
         texts, sampler = as_texts(texts), self._sampler
