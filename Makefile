@@ -1,5 +1,6 @@
 PYTHON ?= python3
-INSTALL = -m pip install --quiet --constraint constraints.txt --editable
+# A current pip, and compiling modules only when they are used, each save a minute.
+INSTALL = -m pip install --quiet --no-compile --constraint constraints.txt
 
 .PHONY: demo test lint bench clean
 
@@ -23,7 +24,8 @@ bench: .venv-bench/ready
 .venv-bench/ready: EXTRAS = [bench]
 .venv-%/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(INSTALL) ".$(EXTRAS)"
+	$(@D)/bin/python -m pip install --quiet --upgrade pip
+	$(@D)/bin/python $(INSTALL) --editable ".$(EXTRAS)"
 	touch $@
 
 clean:
