@@ -13,6 +13,7 @@ from returnn_bridge.core.source import Source
 from returnn_bridge.core.types import PathLike
 from returnn_bridge.sources.concat import concatenated
 from returnn_bridge.sources.numpy_archives import StoredArray, arrays_in
+from returnn_bridge.sources.numpy_joined import LAYOUT, open_joined
 from returnn_bridge.sources.numpy_sequences import ArchiveSequences, FileSequences
 from returnn_bridge.sources.stored_columns import (
     ArrayRows,
@@ -41,7 +42,9 @@ def open_numpy(
     It defaults to ``"file"`` for a folder or glob, and to ``"row"`` otherwise.
     """
     if sample is None:
-        sample = "file" if getattr(files, "from_pattern", False) else "row"
+        is_pattern = getattr(files, "from_pattern", False)
+        by_file = is_pattern and LAYOUT not in arrays_in(StoredFile(files[0]), ())
+        sample = "file" if by_file else "row"
     one_of("sample", sample, ("row", "file", "array"))
     chosen = column_names(columns)
     if tag_column is not None and sample != "row":
@@ -63,6 +66,8 @@ def _open_rows(
     file: StoredFile, columns: Sequence[str] | None, tag_column: str | None, first_row: int
 ) -> Source:
     arrays = arrays_in(file, None if columns is None else [*columns, tag_column])
+    if LAYOUT in arrays:
+        return open_joined(file, columns, tag_column)
     shapes = {name: () if array is None else array.header.shape for name, array in arrays.items()}
     try:
         names, tag_name, count = choose_arrays(shapes, columns, tag_column, file.path)

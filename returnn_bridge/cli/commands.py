@@ -1,0 +1,164 @@
+"""The subcommands that look at data, and their flags. Each imports its work when it runs."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from returnn_bridge.cli.parameters import Assignment, Limit, Positions, count, data_command
+
+if TYPE_CHECKING:
+    from returnn_bridge.cli.data import Request
+    from returnn_bridge.cli.output import Output
+
+_OVERWRITE = click.option("--overwrite", is_flag=True, help="Replace an existing file.")
+
+
+def _count(flag: str, least: int, **settings: Any) -> Any:
+    return click.option(flag, type=click.IntRange(least), metavar="N", **settings)
+
+
+@data_command("inspect")
+@_count(
+    "--sample",
+    1,
+    default=1000,
+    show_default=True,
+    help="How many sequences to read where only reading tells their lengths.",
+)
+def inspect(request: Request, output: Output, **flags: Any) -> None:
+    """Show format, size, fields and a histogram of lengths."""
+    from returnn_bridge.cli.inspecting import run
+
+    run(request, output, **flags)
+
+
+@data_command("dump")
+@click.option(
+    "-p",
+    "--position",
+    "positions",
+    type=Positions(),
+    multiple=True,
+    help="A position from 0, from the end if negative, or a range.",
+)
+@click.option("-t", "--tag", "tags", metavar="TAG", multiple=True, help="A sequence's tag.")
+@click.option("-n", "--limit", type=click.IntRange(0), metavar="N", help="Stop after so many.")
+@click.option("--key", "keys", metavar="KEY", multiple=True, help="Show only these keys.")
+@click.option("--full", is_flag=True, help="Do not shorten long values. JSON never does.")
+def dump(request: Request, output: Output, **flags: Any) -> None:
+    """Print samples by position or tag, or else all.
+
+    With --json, each line is one sample.
+    """
+    from returnn_bridge.cli.dumping import run
+
+    run(request, output, **flags)
+
+
+@data_command("check")
+@click.option(
+    "--classes",
+    type=Assignment(count),
+    metavar="KEY=N",
+    multiple=True,
+    help="The number of labels of a key, in place of what the data declares.",
+)
+def check(request: Request, output: Output, **flags: Any) -> None:
+    """Read everything and list every bad sequence.
+
+    Finds damage, wrong durations, NaN and infinity, nulls, labels out of range, and missing and
+    duplicate tags. The exit status is 1 if there is any.
+    """
+    from returnn_bridge.cli.checking import run
+
+    run(request, output, **flags)
+
+
+@data_command("plan")
+@click.option(
+    "--order",
+    "orders",
+    metavar="ORDERING",
+    multiple=True,
+    help="One of RETURNN's orderings, 'tight' for tight_batches, or 'config'.  "
+    "[default: config, random, laplace:.1000, sorted, tight]",
+)
+@click.option(
+    "--max-padded",
+    "budgets",
+    type=Limit(),
+    multiple=True,
+    help="A budget: the longest length times the sequences of a batch.  "
+    "[default: the config's batch_size, or about 32 sequences]",
+)
+@_count("--max-seqs", 1, help="The most sequences in a batch.  [default: the config's]")
+@click.option("--min-length", type=Limit(), help="Drop shorter sequences.  [default: the config's]")
+@click.option("--max-length", type=Limit(), help="Drop longer sequences.  [default: the config's]")
+@click.option("--shuffle-batches", is_flag=True, help="Shuffle the batches before dealing them.")
+@_count("--world-size", 1, default=1, show_default=True, help="The number of ranks.")
+@click.option(
+    "--plot", type=click.Path(path_type=Path), metavar="FILE", help="Save a PNG, SVG or PDF."
+)
+@_OVERWRITE
+def plan(request: Request, output: Output, **flags: Any) -> None:
+    """Compare orderings and budgets, from lengths alone.
+
+    Each --order is tried with each --max-padded, for one epoch.
+    """
+    from returnn_bridge.cli.comparing import run
+
+    run(request, output, **flags)
+
+
+@data_command("convert")
+@click.argument("target", metavar="OUTPUT", type=click.Path(path_type=Path))
+@click.option(
+    "--key", "keys", metavar="[NEW=]KEY", multiple=True, help="Write only these keys, or rename."
+)
+@click.option(
+    "--codec",
+    type=click.Choice(["wav", "flac", "vorbis", "opus"]),
+    help="For an OggZip.  [default: wav, which is exact]",
+)
+@_count("--sample-rate", 1, help="For an OggZip: the rate of waveforms that do not state theirs.")
+@click.option("--lossy", is_flag=True, help="Warn of what OUTPUT does not keep, and write it.")
+@_OVERWRITE
+def convert(request: Request, output: Output, **flags: Any) -> None:
+    """Write HDF, Parquet, NumPy or OggZip, losing nothing.
+
+    OUTPUT ends in .hdf, .parquet, .npz, .npy or .zip. It is read back and compared with DATA,
+    and appears only if tags, keys, types, shapes, values and labels are the same.
+    """
+    from returnn_bridge.cli.converting import run
+
+    run(request, output, **flags)
+
+
+@data_command("bench")
+@_count("--num-workers", 0, multiple=True, help="A number of processes to try.")
+@_count("--num-threads", 0, multiple=True, help="A number of threads to try.")
+@click.option(
+    "--seconds",
+    metavar="S",
+    default=3.0,
+    show_default=True,
+    help="How long to time each setting.",
+)
+@click.option("--order", metavar="ORDERING", help="As in plan.  [default: config, or a shuffle]")
+@click.option("--max-padded", "budget", type=Limit(), help="As in plan.  [default: the config's]")
+@_count("--max-seqs", 1, help="As in plan.  [default: the config's, or 32 without a budget]")
+@click.option("--collate/--no-collate", default=True, help="Make padded tensors, as by default.")
+def bench(request: Request, output: Output, **flags: Any) -> None:
+    """Time worker and thread counts, and recommend one.
+
+    By default, it tries none, and powers of two up to the number of cores.
+    """
+    if not 0 < flags["seconds"] < math.inf:
+        raise click.UsageError("--seconds must be a number above 0")
+    from returnn_bridge.cli.benchmarking import run
+
+    run(request, output, **flags)

@@ -1,0 +1,145 @@
+"""RETURNN's config files: a Python program, or JSON."""
+
+from __future__ import annotations
+
+import json
+import numbers
+import os
+import re
+import sys
+import traceback
+import types
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from returnn_bridge.cli.stand_ins import refuse_stand_ins, returnn_or_stand_ins
+from returnn_bridge.core.checks import alternatives
+from returnn_bridge.core.errors import ConfigError, Error
+from returnn_bridge.planning.limits import Limit
+from returnn_bridge.sources.returnn_live import is_live_dataset
+
+_MODULE = "__returnn_config__"
+_STRING_OR_COMMENT = re.compile(r'("(?:[^"\\]|\\.)*")|//[^\n]*|/\*.*?\*/', re.S)
+
+
+@dataclass(frozen=True)
+class Config:
+    path: str
+    name: str
+    #: What ``init_dataset`` takes.
+    dataset: Any
+    values: Mapping[str, Any]
+
+    def limit(self, name: str) -> Limit:
+        """A setting such as ``batch_size``. RETURNN's zero, negative and infinity mean none."""
+        value = self.values.get(name)
+        refuse_stand_ins(value)
+        if not isinstance(value, Mapping):
+            return self._number(name, value)
+        by_key = {key: self._number(name, own) for key, own in value.items()}
+        return {key: own for key, own in by_key.items() if own is not None} or None
+
+    def _number(self, name: str, value: Any) -> int | None:
+        if value is not None and not isinstance(value, numbers.Real):
+            raise ConfigError(f"{self.path}: {name} is {value!r:.60}; give a number as a flag")
+        return int(float(value)) if value is not None and 1 <= float(value) < sys.maxsize else None
+
+
+def looks_like_config(path: str) -> bool:
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        first_line = file.readline(200).strip()
+    return path.endswith(".config") or bool(re.fullmatch(rb"#!.*rnn\.py", first_line))
+
+
+def load_config(path: str, name: str) -> Config:
+    try:
+        content = Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from error
+    module = types.ModuleType(_MODULE)
+    settings = _Settings(vars(module))
+    vars(module).update(config=settings, __file__=os.path.abspath(os.path.expanduser(path)))
+    with _naming_the_line(path), returnn_or_stand_ins(settings):
+        text = content.decode("utf-8-sig", "replace")
+        is_json = text.lstrip().startswith(("{", "//", "/*"))
+        values = _parse_json(text) if is_json else _run(content, path, module)
+        dataset = _find(values, name)
+        refuse_stand_ins(dataset)
+        if callable(dataset) and not is_live_dataset(dataset):
+            dataset = dataset()
+            refuse_stand_ins(dataset)
+    if isinstance(dataset, str) and not dataset.lstrip().startswith("{"):
+        dataset = {"class": "HDFDataset", "files": dataset.split(",")}
+    return Config(path, name, dataset, values)
+
+
+def _parse_json(text: str) -> Mapping[str, Any]:
+    # Comments leave their line breaks, so that an error names the right line.
+    bare = _STRING_OR_COMMENT.sub(lambda found: found[1] or "\n" * found[0].count("\n"), text)
+    return dict(json.loads(bare))
+
+
+def _run(content: bytes, path: str, module: types.ModuleType) -> Mapping[str, Any]:
+    # Dataclasses look their module up. Afterwards, its absence makes workers get functions whole.
+    sys.modules[_MODULE] = module
+    try:
+        exec(compile(content, path, "exec", dont_inherit=True), vars(module))
+    finally:
+        del sys.modules[_MODULE]
+    return vars(module)
+
+
+class _Settings:
+    """The name ``config``, through which a config reads what is set so far."""
+
+    def __init__(self, values: dict[str, Any]):
+        self.typed_dict = values
+
+    def has(self, key: str) -> Any:
+        return key in self.typed_dict
+
+    def value(self, key: str, default: Any = None) -> Any:
+        return self.typed_dict.get(key, default)
+
+    def set(self, key: str, value: Any) -> None:
+        self.typed_dict[key] = value
+
+    def is_true(self, key: str, default: Any = False) -> Any:
+        return bool(self.value(key, default))
+
+    typed_value = int = float = bool = value
+
+
+def _find(values: Mapping[str, Any], name: str) -> Any:
+    extra = values.get("eval_datasets")
+    named = {**(extra if isinstance(extra, Mapping) else {}), **values}
+    found: Any = named
+    for part in [name] if name in named else name.split("."):
+        if not isinstance(found, Mapping) or found.get(part) is None:
+            known = [key for key, value in named.items() if _is_dataset(key, value)]
+            raise ConfigError(f"there is no dataset {name!r}; {alternatives(name, known)}")
+        found = found[part]
+    return found
+
+
+def _is_dataset(name: str, value: Any) -> bool:
+    if name in ("train", "dev", "eval"):
+        return value is not None
+    kind = value.get("class") if isinstance(value, Mapping) else None
+    return isinstance(kind, str) and "Dataset" in kind
+
+
+@contextmanager
+def _naming_the_line(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f"line {frame.lineno}: " for frame in frames if frame.filename == path]
+        cause = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+        raise ConfigError(f"{path}: {''.join(lines[-1:])}{cause}") from error

@@ -1,0 +1,169 @@
+"""``returnn-bridge convert``. What was written is compared with the data before it appears."""
+
+from __future__ import annotations
+
+import logging
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from returnn_bridge import writing
+from returnn_bridge.cli import differences
+from returnn_bridge.cli.data import Data, Request, picked
+from returnn_bridge.cli.output import Output, byte_size, counted
+from returnn_bridge.cli.targets import checked_suffix
+from returnn_bridge.core.checks import known_keys
+from returnn_bridge.core.derived import WrapperSource
+from returnn_bridge.core.errors import ConfigError, DataError, Error
+from returnn_bridge.core.rows import Rows
+from returnn_bridge.core.source import Source
+from returnn_bridge.core.types import TAG, IntArray, Sample
+from returnn_bridge.opening import open_source
+from returnn_bridge.sources.renamed import Renamed
+from returnn_bridge.writing.atomic import atomic_file
+from returnn_bridge.writing.numpy_joined import write_npy, write_npz
+
+log = logging.getLogger("returnn_bridge")
+
+_FORMATS = {
+    **dict.fromkeys((".hdf", ".hdf5", ".h5"), "hdf"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".npz", ".npy"), "numpy"),
+    ".zip": "oggzip",
+}
+_TRIAL_ROWS = 8
+
+
+def run(
+    request: Request,
+    output: Output,
+    target: Path,
+    keys: Sequence[str],
+    codec: str | None,
+    sample_rate: int | None,
+    lossy: bool,
+    overwrite: bool,
+) -> None:
+    format = _FORMATS[checked_suffix(target, _FORMATS, overwrite)]
+    if format != "oggzip" and (codec or sample_rate):
+        raise click.UsageError("--codec and --sample-rate have no effect unless OUTPUT is a .zip")
+    with output.working("Opening"):
+        data = _with_keys(request.open(), keys)
+    options = {"codec": codec or "wav", "sample_rate": sample_rate} if format == "oggzip" else {}
+    with (
+        atomic_file(target, overwrite=overwrite) as draft,
+        tempfile.TemporaryDirectory(".tmp", draft.stem, draft.parent) as folder,
+    ):
+        # Under its own name, which an OggZip stores.
+        job = _Job(Path(folder, target.name), format, options, lossy)
+        try:
+            if format == "oggzip" and data.source and len(data.source) > _TRIAL_ROWS:
+                # An OggZip holds little, which should show before hours of encoding.
+                job.convert(Data.of(picked(data.source, range(_TRIAL_ROWS))), Output(False, False))
+                job.path.unlink()
+            count, losses = job.convert(data, output)
+        except Error as error:
+            raise Error(str(error).replace(str(job.path), str(target))) from error
+        size = job.path.stat().st_size
+        job.path.replace(draft)
+    for loss in losses:
+        log.warning("%s does not keep %s", target, loss)
+    if output.as_json:
+        written = {"path": str(target), "format": format, "sequences": count, "bytes": size}
+        output.json({**written, "lost": losses})
+    else:
+        output.lines(f"Wrote {counted(count, 'sequence')} to {target} ({byte_size(size)}).")
+
+
+@dataclass(frozen=True)
+class _Job:
+    path: Path
+    format: str
+    options: Mapping[str, Any]
+    lossy: bool
+
+    def convert(self, data: Data, output: Output) -> tuple[int, list[str]]:
+        """The number of sequences, and what was lost."""
+        with output.working("Writing", data.size) as advance:
+            self._write(data.stream() if data.source is None else _Watched(data.source, advance))
+        # Parquet columns that happen to be named like a stored tensor's stay as they are.
+        options = {"tensors": False} if self.format == "parquet" else {}
+        copy = open_source(self.path, format=self.format, **options)
+        losses: dict[str, str] = {}
+        with output.working("Comparing", len(copy)) as advance:
+            for what, how in self._differences(data, copy, advance):
+                if not self.lossy:
+                    raise DataError(
+                        f"cannot keep {what} ({how}); choose another format, leave a key out "
+                        "by naming the others with --key, or accept that with --lossy",
+                        file=self.path,
+                    )
+                losses.setdefault(what, f"{what} ({how})")
+        return len(copy), list(losses.values())
+
+    def _write(self, data: Any) -> None:
+        if self.format == "numpy":
+            (write_npy if self.path.suffix.lower() == ".npy" else write_npz)(data, self.path)
+        else:
+            getattr(writing, f"write_{self.format}")(data, self.path, **self.options)
+
+    def _differences(
+        self, data: Data, copy: Source, advance: Callable[[int], None]
+    ) -> Iterator[tuple[str, str]]:
+        count = 0
+        for rows in data.blocks():
+            count += len(rows)
+            if count <= len(copy):
+                yield from differences.in_rows(rows, copy.read(np.arange(count - len(rows), count)))
+                advance(len(rows))
+        if count != len(copy):
+            cause = f"holds {len(copy)} sequences, but reading the data again gave {count}"
+            raise DataError(cause, file=self.path)
+        for key in () if count else data.declared_fields.keys() - copy.fields.keys():
+            yield f"the key {key!r}", "there is no sequence to store it with"
+        yield from differences.in_fields(data.declared_fields, copy.fields)
+
+
+class _Watched(WrapperSource):
+    def __init__(self, inner: Source, advance: Callable[[int], None]):
+        super().__init__(inner)
+        self._advance = advance
+
+    @property
+    def declares_fields(self) -> bool:
+        return True  # so that a writer stores labels even where the first sequence tells the keys
+
+    def for_epoch(self, epoch: int, seed: int) -> Source:
+        return self
+
+    def read(
+        self, index: IntArray, keys: Sequence[str] | None = None, seeds: IntArray | None = None
+    ) -> Rows:
+        self._advance(len(index))
+        return self.inner.read(index, keys, seeds)
+
+
+def _with_keys(data: Data, keys: Sequence[str]) -> Data:
+    if not keys:
+        return data
+    fields = data.declared_fields
+    pairs = [(key, key) if key in fields or "=" not in key else key.split("=", 1) for key in keys]
+    stored = {new: old for new, old in pairs if (new, old) != (TAG, TAG)}
+    if len({new for new, _ in pairs}) < len(pairs) or TAG in stored or "" in stored:
+        raise ConfigError(f"each --key needs a name of its own, other than {TAG!r}")
+    if data.source is not None:
+        known_keys("--key", stored.values(), fields)
+        renamed = Renamed(data.source, stored, {new: fields[old] for new, old in stored.items()})
+        return replace(data, source=renamed)
+
+    def stream() -> Iterator[Sample]:
+        for sample in data.stream():
+            known_keys("--key", stored.values(), sample)
+            yield {TAG: sample[TAG], **{new: sample[old] for new, old in stored.items()}}
+
+    return replace(data, stream=stream)

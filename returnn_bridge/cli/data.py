@@ -1,0 +1,194 @@
+"""From what the command line names to data that can be read."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import click
+import numpy as np
+
+from returnn_bridge.cli.configs import Config, load_config, looks_like_config
+from returnn_bridge.compat.config import init_dataset
+from returnn_bridge.compat.epoch_view import view_of
+from returnn_bridge.core.derived import PlanSource
+from returnn_bridge.core.errors import ConfigError
+from returnn_bridge.core.fields import Field
+from returnn_bridge.core.plan import Plan
+from returnn_bridge.core.rows import Rows
+from returnn_bridge.core.source import Source
+from returnn_bridge.core.stream import Stream
+from returnn_bridge.core.types import DATA, Sample
+from returnn_bridge.opening import open_chain, open_source
+from returnn_bridge.pipes.chain import Chain
+from returnn_bridge.sources.formats import Format, find_format
+from returnn_bridge.sources.join import JoinSource
+from returnn_bridge.writing.inputs import row_blocks
+
+
+@dataclass(frozen=True)
+class Paths:
+    paths: Sequence[str]
+    options: Mapping[str, Any]
+
+    def find(self) -> tuple[Format, Any, dict[str, Any]]:
+        """The format, and the files and options that its opener takes."""
+        options = dict(self.options)
+        return (*find_format(list(self.paths), options.pop("format", None), options), options)
+
+    def open(self) -> Source:
+        format, files, options = self.find()
+        return format.open(files, options)
+
+
+@dataclass(frozen=True)
+class Data:
+    """Sequences by position, or else a function that streams them."""
+
+    name: str
+    source: Source | None = None
+    stream: Callable[[], Iterator[Sample]] = lambda: iter(())
+
+    @classmethod
+    def of(cls, source: Source) -> Data:
+        return cls(source.describe(), source.for_epoch(1, 0))
+
+    @property
+    def size(self) -> int | None:
+        return None if self.source is None else len(self.source)
+
+    @property
+    def declared_fields(self) -> Mapping[str, Field]:
+        return self.source.fields if self.source is not None else {}
+
+    def blocks(self) -> Iterator[Rows]:
+        return row_blocks(self.stream() if self.source is None else self.source)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a command is about: a config's dataset, or else paths by their name in a join."""
+
+    config: Config | None = None
+    parts: Mapping[str, Paths] = field(default_factory=dict)
+    epoch: int | None = None
+
+    @classmethod
+    def of(
+        cls,
+        paths: Sequence[str],
+        format: str | None,
+        vocab: str | None,
+        columns: Sequence[str],
+        options: Sequence[tuple[str, Any]],
+        joins: Sequence[tuple[str, str]],
+        config: str | None,
+        dataset: str | None,
+        epoch: int | None,
+    ) -> Request:
+        flags = {"format": format, "vocab": vocab, "columns": list(columns)}
+        options = [*((name, value) for name, value in flags.items() if value), *options]
+        if config is not None:
+            if paths or options or joins:
+                raise click.UsageError(
+                    "--config says what the data is, so DATA and its flags can't"
+                )
+            return cls(load_config(config, dataset or "train"), epoch=epoch)
+        if dataset is not None:
+            raise click.UsageError("--dataset names a dataset of the file given as --config")
+        if not paths:
+            raise click.UsageError("name the data: a file, a folder, a glob, or --config FILE")
+        if "format" not in dict(options) and looks_like_config(paths[0]):
+            raise click.UsageError(
+                f"{paths[0]} looks like a RETURNN config; pass it as --config to run it, "
+                "or name its --format"
+            )
+        return cls(parts=_parts(paths, joins, options), epoch=epoch)
+
+    @property
+    def name(self) -> str:
+        if self.config is not None:
+            return f"{self.config.name} in {self.config.path}"
+        first = self.parts[DATA].paths
+        return first[0] + f" and {len(first) - 1} more" * (len(first) > 1)
+
+    def chain(self) -> Chain:
+        """The epochs as training sees them."""
+        if self.config is not None:
+            return open_chain(init_dataset(self.config.dataset))
+        return Chain(joined({name: part.open() for name, part in self.parts.items()}))
+
+    def open(self) -> Data:
+        """The epoch that was asked for, or else everything in stored order."""
+        if self.epoch is None and self.config is not None:
+            return whole_dataset(self.config.dataset)
+        return epoch_of(self.chain(), self.epoch or 1)
+
+
+def _parts(
+    paths: Sequence[str], joins: Sequence[tuple[str, str]], options: Sequence[tuple[str, Any]]
+) -> dict[str, Paths]:
+    named = {DATA: paths, **{name: [path] for name, path in joins}}
+    if len(named) <= len(joins):
+        raise click.UsageError(f"each --join needs a name of its own, and {DATA!r} is taken")
+    own: dict[str, dict[str, Any]] = {name: {} for name in named}
+    for name, value in options:
+        owner, _, option = name.rpartition(".")
+        if (owner or DATA) not in own:
+            raise click.UsageError(f"-O {name} is for a --join {owner}=PATH, which is not given")
+        if option in own[owner or DATA]:
+            raise click.UsageError(f"the option {name} is given twice")
+        own[owner or DATA][option] = value
+    return {name: Paths(named[name], own[name]) for name in named}
+
+
+def joined(sources: Mapping[str, Source]) -> Source:
+    if len(sources) == 1:
+        return sources[DATA]
+    return JoinSource(sources, joined_keys(sources))
+
+
+def joined_keys(sources: Mapping[str, Source]) -> dict[str, tuple[str, str]]:
+    """DATA keeps its keys. Another's only key takes its name, and several get it as a prefix."""
+    keys: dict[str, tuple[str, str]] = {}
+    for name, source in sources.items():
+        for own in source.fields:
+            key = own if name == DATA else name if len(source.fields) == 1 else f"{name}_{own}"
+            if key in keys:
+                raise ConfigError(f"the key {key!r} is taken; give --join {name} another name")
+            keys[key] = name, own
+    return keys
+
+
+def whole_dataset(config: Any) -> Data:
+    """A RETURNN dataset's corpus, or its first epoch if it can only be read from front to back."""
+    dataset = init_dataset(config)
+    try:
+        return Data.of(open_source(dataset))
+    except ConfigError:
+        chain = open_chain(dataset)
+        if not isinstance(chain.origin, Stream):
+            raise
+    return epoch_of(chain, 1)
+
+
+def epoch_of(chain: Chain, epoch: int) -> Data:
+    name = chain.origin.describe()
+    if isinstance(chain.origin, Source) and not chain.stages and epoch == 1:
+        return Data.of(chain.origin)
+    if (plan := view_of(chain, epoch).plan) is not None:
+        return Data(name, PlanSource(plan))
+
+    def stream() -> Iterator[Sample]:
+        view = view_of(chain, epoch)
+        for position in itertools.takewhile(view.has, itertools.count()):
+            yield view.sample(position)
+            view.release(position + 1)
+
+    return Data(name, stream=stream)
+
+
+def picked(source: Source, positions: Any) -> Source:
+    return PlanSource(Plan(source, np.asarray(positions, np.int64)))

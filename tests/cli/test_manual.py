@@ -1,0 +1,25 @@
+"""Every command in docs/cli.md runs, and prints what the page shows."""
+
+import re
+import shlex
+from pathlib import Path
+
+from click.testing import CliRunner
+
+from returnn_bridge.cli.main import main
+from tests.helpers import ROOT
+
+PAGE = (ROOT / "docs/cli.md").read_text()
+COMMAND = re.compile(r"^\$ returnn-bridge (.*)\n((?:(?!\$ |```).*\n)*)", re.M)
+
+
+def test_commands_print_what_the_manual_shows():
+    exec(re.search(r"<!-- setup\n(.*?)-->", PAGE, re.S)[1], {})
+    commands = COMMAND.findall(PAGE)
+    assert len({line.split()[0] for line, _ in commands}) == 6
+    for line, shown in commands:
+        result = CliRunner().invoke(main, shlex.split(line))
+        assert result.exit_code == ("Error: " in shown), result.output
+        printed = (result.stdout + result.stderr).replace(str(Path.cwd()), "/data")
+        assert not shown or printed.strip() == shown.strip()
+    assert Path("plan.png").read_bytes().startswith(b"\x89PNG")
