@@ -8,10 +8,12 @@ from fractions import Fraction
 import numpy as np
 
 from returnn_bridge.core import seeds as hashing
+from returnn_bridge.core.errors import ConfigError
 from returnn_bridge.core.types import IntArray
 
 #: What sizes and shares count.
 MEASURES = ("sequences", "tokens")
+MAX_DRAWS = 1 << 31
 
 
 def exact(number: float | Fraction) -> Fraction:
@@ -37,6 +39,14 @@ def apportion(total: int, weights: Sequence[float | Fraction]) -> list[int]:
     return counts
 
 
+def check_draws(count: int) -> None:
+    if count > MAX_DRAWS:
+        raise ConfigError(
+            f"an epoch cannot draw {count} sequences from one source, only {MAX_DRAWS}; "
+            "if the size counts tokens, pass by='tokens', or else use more epochs"
+        )
+
+
 def draw_cycling(
     size: int, costs: IntArray | None, begin: int, end: int, seed: int | None
 ) -> tuple[IntArray, IntArray]:
@@ -49,6 +59,7 @@ def draw_cycling(
     total = size if costs is None else int(costs.sum())
     if end <= begin or not total:
         return np.zeros(0, np.int64), np.zeros(0, np.int64)
+    check_draws((end - begin) * size // total)
     first = begin // total
     orders = _cycle_orders(size, np.arange(first, -(-end // total)), seed)
 

@@ -15,7 +15,7 @@ from returnn_bridge.core.spans import cut
 from returnn_bridge.core.stage import Context, Stage
 from returnn_bridge.core.types import IntArray
 from returnn_bridge.planning.epoch_parts import WholeEpochStage
-from returnn_bridge.planning.mixing import draw_cycling, exact
+from returnn_bridge.planning.mixing import check_draws, draw_cycling, exact
 from returnn_bridge.planning.token_rows import token_lengths, token_spans
 
 
@@ -148,6 +148,7 @@ class Resample(_Selection):
             raise ConfigError(f"{self.describe()} leaves nothing of the {total} {self.by}")
         if self.exact_tokens:
             passes, rest = divmod(size, total)
+            check_draws(passes * len(plan))
             random = self.seed is not None and rest > 0
             begin = int(np.random.default_rng(self.seed).integers(total - rest)) if random else 0
             lengths = token_lengths(plan, self.name)

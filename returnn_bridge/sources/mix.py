@@ -25,12 +25,14 @@ from returnn_bridge.core.types import IntArray
 from returnn_bridge.planning.mixing import (
     MEASURES,
     apportion,
+    check_draws,
     draw_cycling,
     exact,
     interleaving,
     shares_of,
 )
 from returnn_bridge.sources.concat import ConcatSource
+from returnn_bridge.sources.widened import at_common_widths
 
 #: One number for all sources, or one for each: in their order, or by their names.
 PerSource = float | Sequence[float] | Mapping[str, float]
@@ -77,7 +79,7 @@ class MixSource(WrapperSource):
         named = sources if isinstance(sources, Mapping) else dict(enumerate(sources))
         self.names = [str(name) for name in named]
         self.by, self.shuffle = one_of("by", by, MEASURES), bool(shuffle)
-        self._all = ConcatSource(list(named.values()))
+        self._all = ConcatSource(at_common_widths(list(named.values())))
         given = self._per_source("weights", weights, 1)
         if not any(given):
             raise ConfigError(f"weights={weights!r} draws nothing; one must be above 0")
@@ -88,6 +90,8 @@ class MixSource(WrapperSource):
         ]
         limits = None if max_repeats is None else self._per_source("max_repeats", max_repeats, 1)
         self.amounts = self._amounts(shares_of(given), size, limits)
+        for amount in self.amounts if by == "sequences" else ():
+            check_draws(amount)
 
     @cached_property
     def inner(self) -> Source:  # type: ignore[override]
@@ -184,10 +188,9 @@ class MixSource(WrapperSource):
         self, name: str, setting: Any, default: int, most: float = math.inf
     ) -> list[Fraction]:
         if isinstance(setting, Mapping):
-            known_keys(f"mix's {name}", setting, self.names)
-            values = [
-                setting.get(key, None if name == "weights" else default) for key in self.names
-            ]
+            named = {str(key): value for key, value in setting.items()}
+            known_keys(f"mix's {name}", named, self.names)
+            values = [named.get(key, None if name == "weights" else default) for key in self.names]
         elif isinstance(setting, list | tuple | np.ndarray):
             values = list(setting)
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -172,5 +173,5 @@ class RemoteFrames(StoredFrames):
 
 
 def shown(url: str) -> str:
-    """A URL without its query, which may hold a signature."""
-    return url.partition("?")[0]
+    """A URL without its password, and without its query, which may hold a signature."""
+    return re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", url.partition("?")[0])

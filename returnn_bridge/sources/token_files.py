@@ -18,12 +18,16 @@ from returnn_bridge.planning.instances import LABEL_MASK
 from returnn_bridge.sources.paths import absolute, expand, is_remote
 from returnn_bridge.sources.remote_file import DEFAULT_RETRIES, MissingFile, Remote, RemoteFile
 from returnn_bridge.sources.stored_file import StoredFile
-from returnn_bridge.sources.token_boundaries import SIDECAR_SUFFIX, sidecar_path
+from returnn_bridge.sources.token_record import ENDS, MASK
+from returnn_bridge.sources.token_sidecars import SIDECAR_SUFFIX, sidecar_path
 from returnn_bridge.sources.token_sources import TAIL_POLICIES, TokenDocuments
 from returnn_bridge.sources.token_stores import TokenFile, TokenStore, flat_frames, token_dtype
 from returnn_bridge.transforms.tokens.presets import TokenizerIds, tokenizer_ids
 
 Metadata = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+
+# Any bytes can be read as tokens, so a pattern must not take what usually lies beside them.
+_NO_TOKENS = (SIDECAR_SUFFIX, MASK, ENDS, ".csv", ".json", ".jsonl", ".md", ".txt", ".yaml")
 
 
 def open_tokens(
@@ -92,8 +96,10 @@ def _token_paths(entry: PathLike, remote: Remote, masks: Sequence[str]) -> list[
         return paths
     suffixes = (".npy", ".bin") if os.path.isdir(absolute(entry)) else ""
     others = set(masks)
-    paths = [p for p in paths if p.endswith(suffixes) and not p.endswith((SIDECAR_SUFFIX, ".mask"))]
+    paths = [path for path in paths if path.endswith(suffixes) and not path.endswith(_NO_TOKENS)]
     paths = [path for path in paths if path not in others]
+    if suffixes and {"train.bin", "val.bin"} <= set(map(os.path.basename, paths)):
+        raise ConfigError(f"{entry} holds both train.bin and val.bin; name the one that you mean")
     if not paths:
         raise DataError("holds no token files (.npy or .bin); name others by a pattern", file=entry)
     return paths

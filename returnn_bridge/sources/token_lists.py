@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from returnn_bridge.core.checks import call_with_options, known_keys
 from returnn_bridge.core.errors import ConfigError, DataError
@@ -17,6 +17,12 @@ from returnn_bridge.transforms.literals import read_lines
 from returnn_bridge.transforms.tokens.presets import tokenizer_ids
 
 _PLACEHOLDER = "{TOKENIZER}"
+
+
+class _Entry(NamedTuple):
+    label: str
+    name: str
+    line: int
 
 
 def open_file_list(
@@ -37,30 +43,42 @@ def open_file_list(
     entries = list(_entries(path))
     if labels is not None:
         wanted = [labels] if isinstance(labels, str) else list(labels)
-        known_keys(f"the labels of {path}", wanted, dict(entries))
-        entries = [entry for entry in entries if entry[0] in wanted]
+        known_keys(f"the labels of {path}", wanted, dict.fromkeys(e.label for e in entries))
+        entries = [entry for entry in entries if entry.label in wanted]
     if not entries:
         raise DataError("lists no token files", file=path)
     identifier = tokenizer_ids(options.get("tokenizer")).identifier
-    if identifier is None and any(_PLACEHOLDER in name for _, name in entries):
+    if identifier is None and any(_PLACEHOLDER in entry.name for entry in entries):
         raise ConfigError(f"{path} uses {_PLACEHOLDER}; pass a tokenizer= that has an identifier")
-    names = [name.replace(_PLACEHOLDER, identifier or "") for _, name in entries]
+    names = [entry.name.replace(_PLACEHOLDER, identifier or "") for entry in entries]
     folder = absolute(path).parent if base is None else base
     paths = [name if is_remote(name) else os.path.join(folder, name) for name in names]
-    metadata = [{"label": label} for label, _ in entries]
-    return call_with_options("token files", open_tokens, paths, metadata=metadata, **options)
+    metadata = [{"label": entry.label} for entry in entries]
+    try:
+        return call_with_options("token files", open_tokens, paths, metadata=metadata, **options)
+    except DataError as error:
+        if error.file not in paths:
+            raise
+        line = entries[paths.index(error.file)].line
+        raise DataError(str(error), file=path, place=f"line {line}") from error
 
 
-def _entries(path: PathLike) -> Iterator[tuple[str, str]]:
+def _entries(path: PathLike) -> Iterator[_Entry]:
     for number, line in enumerate(read_lines(absolute(path)), 1):
-        text = line.strip().rstrip(",")
+        text = line.strip().rstrip(",;")
         if not text or text.startswith("#"):
             continue
-        try:
-            cells = [cell.strip() for cell in next(csv.reader([text], skipinitialspace=True))]
-        except csv.Error:
-            cells = []
-        if len(cells) != 2 or not all(cells):
+        cells = next(filter(None, (_two_cells(text, delimiter) for delimiter in ",;\t")), None)
+        if cells is None:
             cause = f"{line[:80]!r} is not of the form label,path"
             raise DataError(cause, file=path, place=f"line {number}")
-        yield cells[0], cells[1]
+        yield _Entry(cells[0], cells[1], number)
+
+
+def _two_cells(text: str, delimiter: str) -> list[str] | None:
+    try:
+        row = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))
+    except csv.Error:
+        return None
+    cells = [cell.strip() for cell in row]
+    return cells if len(cells) == 2 and all(cells) else None

@@ -20,7 +20,8 @@ from returnn_bridge.core.types import DATA, Array, IntArray
 from returnn_bridge.sources.cache import cached_arrays
 from returnn_bridge.sources.kept import KeptArrays
 from returnn_bridge.sources.remote_file import RemoteFile
-from returnn_bridge.sources.token_boundaries import read_sidecar, scan_ends
+from returnn_bridge.sources.token_boundaries import scan_ends
+from returnn_bridge.sources.token_sidecars import STALE_ADVICE, read_sidecar
 from returnn_bridge.sources.token_stores import TokenFile, TokenStore, content_digest, version_key
 
 log = logging.getLogger("returnn_bridge")
@@ -151,6 +152,9 @@ class TokenDocuments(TokenRuns):
                 raise DataError(cause, file=file.path, place=f"token {last}")
             if last < size and self.tail == "keep":
                 starts, ends = np.append(starts, last), np.append(ends, size)
+                if file.sidecar is not None:
+                    note = "%s lists %d of %d tokens, and the rest becomes one document; %s"
+                    log.warning(note, file.sidecar.path, last, size, STALE_ADVICE)
             unterminated += last < size
             all_starts.append(np.array(starts))
             all_lengths.append(ends - starts)
@@ -188,6 +192,12 @@ class TokenWindows(TokenRuns):
         super().__init__(store)
         self.length = length
         self._file_offsets = offsets_of(np.diff(store.offsets) // length)
+        if 2 * len(self) * length < store.offsets[-1]:
+            log.warning(
+                "windows of %d leave out most of %s; shorten them, or pass across_files=True",
+                length,
+                store.describe(),
+            )
 
     @property
     def file_offsets(self) -> IntArray:

@@ -15,7 +15,8 @@ from returnn_bridge.core.errors import DataError
 from returnn_bridge.core.types import PathLike
 from returnn_bridge.sources.paths import absolute
 from returnn_bridge.sources.stored_file import StoredFile
-from returnn_bridge.sources.token_boundaries import scan_ends, sidecar_path
+from returnn_bridge.sources.token_boundaries import scan_ends
+from returnn_bridge.sources.token_sidecars import sidecar_path
 from returnn_bridge.sources.token_stores import flat_frames, token_dtype
 from returnn_bridge.writing.atomic import atomic_file
 

@@ -154,7 +154,7 @@ def test_a_sidecar_replaces_the_scan(example, monkeypatch):
     with monkeypatch.context() as patch:
         forbid_scans(patch)
         assert digits(open_raw(example)) == digits(open_raw(example.parent, eos=None)) == EXAMPLE
-    sidecar(example, '\ufeff0,2,"a,b",s3://x\r\n\r\n"4"; 8\r\n')
+    sidecar(example, '\ufeff0,2,"a,b",s3://x\r\n\r\n"4", 8\r\n')
     assert digits(open_raw(example, tail="drop")) == "22 3333"
     assert counts(open_raw(example))["dropped_tokens"] == 2
     assert digits(open_raw(example).windows(6)) == "223333 333304 444050"
@@ -173,13 +173,45 @@ def test_a_stored_sidecar_still_opens():
         ("0,3\n3,23\n", "line 2: '3,23' reaches past the 22 tokens"),
         ("0,3\n2,5\n", "line 2: '2,5' starts before"),
         ("5,3\n", "line 1: '5,3' ends before"),
+        ("0;1\n1;2,345\n", "line 2: '1;2,345' does not begin"),
+        ('0,"1,300"\n', "line 1: .* does not begin"),
         ("", "lists no documents"),
+        pytest.param("0,0\n" * 2000, "has far more lines", id="many lines"),
+        pytest.param("0,3," + "x" * (3 << 20), "has a line of more than", id="a long line"),
     ],
 )
 def test_a_bad_sidecar_is_refused(example, text, message):
     sidecar(example, text)
     with pytest.raises(rb.DataError, match=rf"x\.csv\.gz: {message}"):
         list(open_raw(example))
+
+
+def test_a_long_sidecar_is_checked_across_its_blocks(tmp_path):
+    path = write_digits(tmp_path / "x.npy", "20" * 3000)
+    lines = [f"{at};{at + 2};{'x' * 1000}\r" for at in range(0, 6000, 2)]
+    sidecar(path, "".join(lines))
+    assert rb.open_source(path, dtype="uint16").lengths("data").tolist() == [2] * 3000
+    sidecar(path, "".join([*lines[:2500], "0;2\r"]))
+    with pytest.raises(rb.DataError, match="line 2501: '0;2' starts before"):
+        len(open_raw(path))
+
+
+def test_losing_documents_or_most_tokens_is_logged(example, caplog):
+    sidecar(example, "0,3\n")
+    assert digits(open_raw(example)) == "220 3333333330444405099"
+    assert "x.csv.gz lists 3 of 22 tokens" in caplog.text
+    assert len(open_raw(example).windows(23)) == 0
+    assert "windows of 23 leave out most of" in caplog.text
+
+
+def test_files_beside_the_tokens_are_not_read_as_tokens(tmp_path):
+    write_digits(tmp_path / "train.bin", "20")
+    for name in ("train.bin.ends", "config.json", "README.md"):
+        (tmp_path / name).write_bytes(b"{}")
+    assert digits(open_raw(tmp_path / "*")) == digits(open_raw(tmp_path)) == "20"
+    write_digits(tmp_path / "val.bin", "30")
+    with pytest.raises(rb.ConfigError, match="both train.bin and val.bin"):
+        open_raw(tmp_path)
 
 
 def test_a_demanded_sidecar_must_exist(example):
@@ -221,6 +253,11 @@ def test_a_file_list_labels_its_documents(tmp_path):
     assert digits(tokens.open_file_list(listing, labels="books", **options)) == "40"
     with pytest.raises(rb.ConfigError, match="has an identifier"):
         tokens.open_file_list(listing, dtype="uint16")
+    listing.write_text("web;mine/a.npy\nbooks\tmine/a.npy\n")
+    assert rows(tokens.open_file_list(listing, **options), "label") == ["web"] * 2 + ["books"] * 2
+    listing.write_text("label,path\nweb,mine/a.npy\n")
+    with pytest.raises(rb.DataError, match=r"mix\.txt: line 1: .*path: no such file"):
+        tokens.open_file_list(listing, **options)
     listing.write_text("web,a.npy\nb.npy\n")
     with pytest.raises(rb.DataError, match="line 2: 'b.npy' is not of the form"):
         tokens.open_file_list(listing, **options)

@@ -157,6 +157,20 @@ def test_ranks_and_workers_share_packed_rows(tmp_path):
     assert sorted(found) == sorted(rows(packed))
 
 
+@pytest.mark.parametrize("readers", [{}, {"num_threads": 2}])
+def test_many_batches_of_windows_are_named_and_resumed_right(tmp_path, readers):
+    for name in "ab":
+        np.arange(2003, dtype=np.uint16).tofile(tmp_path / f"{name}.npy")
+    pipe = open_raw(tmp_path).windows(4).shuffle().batch(6).collate(dtype="int64")
+    loader, resumed = rb.Loader(pipe, **readers), rb.Loader(pipe, **readers)
+    batches, states = zip(*[(batch, loader.state_dict()) for batch in loader], strict=True)
+    found = dict(zip(np.concatenate(tags(batches)), sum(rows(batches), []), strict=True))
+    starts = range(0, 2000, 4)
+    assert found == {f"{name}.npy:{at}": [*range(at, at + 4)] for name in "ab" for at in starts}
+    resumed.load_state_dict(states[70])
+    assert rows(resumed) == rows(batches[71:])
+
+
 def test_a_map_sees_documents_and_the_stage_what_it_gave():
     def doubled(sample):
         return {"data": np.repeat(sample["data"], 2)}
@@ -296,6 +310,7 @@ def test_only_the_natural_curriculum_follows_a_filter():
         (lambda pipe: pipe.batch(2).pack(8), "before the batching"),
         (lambda pipe: pipe.variable_lengths(12, 2), "powers of two"),
         (lambda pipe: pipe.interleave(2, 1, documents=3, chunks=1, eos=0), "cannot share"),
+        (lambda pipe: pipe.interleave(8, 1, documents=2, chunks=9, eos=0), "no room for 9"),
         (lambda pipe: pipe.curriculum(8), "cannot batch rows of 2 to 10"),
         (lambda pipe: pipe.curriculum(16, cycles=2), "no effect on the natural"),
     ],

@@ -95,6 +95,13 @@ def test_token_shares_hold_over_the_epochs_and_are_reported():
     assert 58 <= len(rb.pipe(mixed).windows(32)) <= 64
 
 
+def test_ids_of_different_widths_mix():
+    narrow, wide = in_memory([np.uint16([1, 65535])], "a"), in_memory([np.int32([70000])], "b")
+    pipe = rb.pipe(rb.mix([narrow.shuffle(), wide], size=4))
+    assert {sample["data"].dtype.name for sample in pipe} == {"int32"}
+    assert rows(pipe.windows(3)) == [[1, 65535, 70000]] * 2
+
+
 def test_repetition_limits_set_or_refuse_the_size():
     sources = [named("a", 20, 5), named("b", 60, 5)]
     for limit, each in [(1, 100), (1.5, 150), ([10, 1], 200)]:
@@ -117,6 +124,7 @@ def test_repetition_limits_set_or_refuse_the_size():
         ({"fractions": [0.1, 1]}, "source 0 is empty"),
         ({"fractions": 2}, "from 0 to 1"),
         ({"size": 0}, "size must be"),
+        ({"size": 10**12}, "if the size counts tokens, pass by='tokens'"),
         ({"by": "words"}, "by='words' is unknown"),
     ],
 )
@@ -137,6 +145,7 @@ def test_the_shuffle_strategies_and_rotation():
     epochs = [tags(rotating) for _ in range(3)]
     assert epochs == [tags(a)[:3] + tags(b), tags(c), tags(a)[3:] + tags(b)]
     assert letters(rb.pipe(rb.mix([a, b], [0, 1]))) == "b" * 9
+    assert letters(rb.pipe(rb.mix({2023: a, 2024: b}, {2024: 2, 2023: 1}, 3))) == "bab"
 
 
 def test_slices_take_rows_or_tokens():
@@ -192,6 +201,7 @@ def test_fractions_pass_a_filter():
         (lambda pipe: pipe.shuffle().split(0.5), "rows would move between the parts"),
         (lambda pipe: rb.pipe(rb.concat([pipe.order("random")])).split(0.5), "rows would move"),
         (lambda pipe: rb.pipe(rb.mix([pipe])).split(0.5), "rows would move"),
+        (lambda pipe: pipe.resample(10**12), "cannot draw"),
         (lambda pipe: pipe.resample(), "either a size or factor"),
         (lambda pipe: pipe.resample(3, exact_tokens=True), "no effect without by='tokens'"),
     ],

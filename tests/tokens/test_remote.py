@@ -118,6 +118,11 @@ def test_lasting_faults_name_the_file_without_its_signature(server, fault, messa
     assert "secret" not in f"{raised.value} {caplog.text}"
 
 
+def test_a_password_in_the_url_is_not_shown(server):
+    with pytest.raises(rb.DataError, match=r"//reader@127\.0\.0\.1:\d+/y\.npy: no such file"):
+        open_raw(server.url.replace("//", "//reader:secret@") + "/y.npy")
+
+
 def test_a_missing_or_shortened_file_is_refused(server):
     with pytest.raises(rb.DataError, match=r"y\.npy: no such file"):
         open_raw(f"{server.url}/y.npy")

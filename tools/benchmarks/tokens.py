@@ -99,6 +99,10 @@ def packed(documents: Any) -> Any:
     return documents.pack(LENGTH, pad=PAD)
 
 
+def fragmented(documents: Any) -> Any:
+    return documents.pack(LENGTH, pad=PAD, long="fragment")
+
+
 @workload("I", "80M uint16 tokens, shuffled windows of 2,048, 32 a batch")
 def shuffled_windows(run: Run) -> None:
     from olmo_core.data import NumpyFSLDataset
@@ -160,19 +164,24 @@ def peak_megabytes(one_pass: Callable[[], object]) -> float:
 
 @workload("token-growth", "Ten times the tokens, in more documents or in longer ones")
 def growth(run: Run) -> None:
-    documents = run.scaled(40_000)
+    documents = run.scaled(20_000)
     small, more, longer = (
         log_normal_file(run, count, stretch)
         for count, stretch in ((documents, 1), (10 * documents, 1), (documents, 10))
     )
-    for name, rows in (("windows", windows), ("pack", packed)):
+    for name, rows in (("windows", windows), ("pack", fragmented)):
         our_epoch(small, rows)
         base = run.time(f"{name}: one epoch", partial(our_epoch, small, rows))
-        tenfold = run.time(f"{name}: ten times the documents", partial(our_epoch, more, rows))
-        run.report(f"{name}: time, tenfold over single", tenfold / base, at_most=10)
+        for change, path in (("ten times as many", more), ("ten times as long", longer)):
+            tenfold = run.time(f"{name}: documents {change}", partial(our_epoch, path, rows))
+            run.report(f"{name}: time, {change} over one", tenfold / base, at_most=10)
+    # Truncated, so that longer documents mean more tokens to scan but no more rows to plan.
     peaks = [peak_megabytes(partial(our_epoch, path, packed)) for path in (small, longer, more)]
     run.report("pack: peak memory", peaks[0], "MB")
-    run.report("pack: memory, documents ten times as long", peaks[1] / peaks[0], at_most=1.5)
-    run.report("pack: memory, ten times the documents", peaks[2] / peaks[0], at_most=10)
-    peak = peak_megabytes(partial(our_epoch, more, windows))
-    run.report("windows: peak memory over the file's size", peak * 1e8 / more.stat().st_size, "%")
+    run.report("pack: memory, ten times as long", peaks[1] / peaks[0], at_most=1.5)
+    run.report("pack: memory, ten times as many", peaks[2] / peaks[0], at_most=10)
+    # A window is a row of the plan, as a document is.
+    peaks = [peak_megabytes(partial(our_epoch, path, windows)) for path in (small, longer)]
+    further = (longer.stat().st_size - small.stat().st_size) / (2 * LENGTH)
+    run.report("windows: peak memory", peaks[0], "MB")
+    run.report("windows: memory for each further one", (peaks[1] - peaks[0]) * 1e6 / further, "B")

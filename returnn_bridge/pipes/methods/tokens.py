@@ -93,6 +93,8 @@ class TokenMethods(SelectingMethods):
         if documents > length:
             raise ConfigError(f"{documents} documents cannot share a row of length={length}")
         chunks, eos = whole_number("chunks", chunks), whole_number("eos", eos, 0)
+        if chunks > length:
+            raise ConfigError(f"a row of length={length} has no room for {chunks} chunks")
         bos = None if bos is None else whole_number("bos", bos, 0)
         return self.then(Interleave(length, documents, chunks, _checked_pad(pad), eos, bos))
 
