@@ -9,8 +9,6 @@ from typing import Any
 
 import click
 
-from returnn_bridge.core.errors import ConfigError
-
 
 @click.command("tokenize")
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
@@ -66,7 +64,7 @@ def command(
     is_first_rank = os.environ.get("RANK", "0") == "0"
     if branch_from is not None:
         if options["resume"]:
-            raise ConfigError(
+            raise click.UsageError(
                 "--branch-from starts a new folder; to go on with it, pass only --resume"
             )
         if is_first_rank:

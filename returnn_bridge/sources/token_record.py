@@ -70,11 +70,17 @@ def read_record(folder: Path) -> TokenRecord:
     record = TokenRecord(**{field.name: body[field.name] for field in fields(TokenRecord)})
     if body.get("crc32") != _checksum({"format": FORMAT, "version": VERSION, **asdict(record)}):
         raise DataError("is damaged or was edited: its checksum does not match", file=path)
+    if not record.finished and record.counts["samples"] > _listed_sequences(record):
+        raise DataError("is damaged: it counts more samples than its files hold", file=path)
     return record
 
 
 def is_count(value: Any) -> bool:
     return type(value) is int and 0 <= value < 1 << 63
+
+
+def _listed_sequences(record: TokenRecord) -> int:
+    return sum(entry["bytes"] for name, entry in record.files.items() if name.endswith(ENDS)) // 8
 
 
 def _checksum(body: Mapping[str, Any]) -> int:

@@ -21,7 +21,7 @@ from returnn_bridge.writing.token_jobs.folder import locked_folder, verified_blo
 from returnn_bridge.writing.token_jobs.progress import progress_bar
 from returnn_bridge.writing.token_jobs.settings import Settings
 from returnn_bridge.writing.token_jobs.sharing import Parts, Ranks, default_threads, encoded_chunks
-from returnn_bridge.writing.token_jobs.texts import open_texts
+from returnn_bridge.writing.token_jobs.texts import open_texts, refuse_output_in_input
 
 
 def tokenize(
@@ -77,6 +77,7 @@ def tokenize(
     if not isinstance(save_every, numbers.Real) or not float(save_every) >= 0:
         raise ConfigError(f"save_every must be a number of seconds, not {save_every!r}")
     threads = default_threads() if num_threads is None else whole_number("num_threads", num_threads)
+    refuse_output_in_input(data, absolute(output))
 
     def prepare() -> tuple[Encoder, TokenRecord]:
         vocabulary = load_vocabulary(vocab)

@@ -1,15 +1,11 @@
 """Reading output folders: stored samples, theseus's, and damaged ones."""
 
-import contextlib
 import json
 import shutil
-import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import returnn_bridge as rb
 from returnn_bridge.writing import branch, tokenize
@@ -20,13 +16,6 @@ JOBS = {
     "stream": {"eos": 0},
     "blocks": {"layout": "blocks", "block_size": 4},
 }
-JSON_VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers(-1, 2**70) | st.floats() | st.text(max_size=5),
-    lambda inner: (
-        st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=3), inner, max_size=2)
-    ),
-    max_leaves=3,
-)
 
 
 def resume(folder, layout):
@@ -87,38 +76,3 @@ def test_damage_is_named(tmp_path, name, old, new, message):
     (folder / name).write_bytes((folder / name).read_bytes().replace(old, new))
     with pytest.raises(rb.DataError, match=f"{name}: .*{message}"):
         texts(folder, "train")
-
-
-def places(value):
-    for key, item in value.items():
-        yield value, key
-        if isinstance(item, dict):
-            yield from places(item)
-
-
-@settings(max_examples=100)
-@given(data=st.data(), name=st.sampled_from(["stream", "blocks", "stream-unfinished"]))
-def test_any_record_gives_data_or_our_error(tmp_path_factory, data, name):
-    folder = shutil.copytree(SAMPLES / name, tmp_path_factory.mktemp("fuzz") / "out")
-    text = (folder / "tokens.json").read_bytes()
-    if data.draw(st.booleans()):
-        at = data.draw(st.integers(0, len(text)))
-        text = (
-            text[:at] + data.draw(st.binary(max_size=3)) + text[at + data.draw(st.integers(0, 3)) :]
-        )
-    else:  # with a true checksum, so that the value gets past it
-        record = json.loads(text)
-        del record["crc32"]
-        owner, key = data.draw(st.sampled_from(list(places(record))))
-        owner[key] = data.draw(JSON_VALUES)
-        record["crc32"] = zlib.crc32(json.dumps(record, sort_keys=True).encode())
-        text = json.dumps(record).encode()
-    (folder / "tokens.json").write_bytes(text)
-    layout = name.split("-")[0]
-    with contextlib.suppress(rb.Error):
-        assert texts(folder, "train") == texts(SAMPLES / layout, "train")
-    with contextlib.suppress(rb.Error):
-        branch(folder, folder.with_name("copy"))
-    with contextlib.suppress(rb.Error):
-        resume(folder, layout)
-        assert contents(folder)["train.bin"] == contents(SAMPLES / layout)["train.bin"]

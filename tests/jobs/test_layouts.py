@@ -210,6 +210,17 @@ def test_a_hugging_face_tokenizer_uses_its_own_template(tmp_path):
     spoken = " ".join(words[id] for id in sample["data"][sample["label_mask"]])
     assert spoken == "assistant a dog </s> assistant the old tree </s>"
 
+    tokenize([CHAT[1:3]], tmp_path / "greeting", **job)
+    (sample,) = rb.open_source(tmp_path / "greeting")
+    assert [words[id] for id in sample["data"][sample["label_mask"]]] == spoken.split()[:4]
+
+    # A word that runs over the edge of a turn goes with the later one.
+    joined = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    parts = [("user", "the ca"), ("assistant", "t a dog "), ("user", "old "), ("assistant", "tree")]
+    chat = [{"role": role, "content": text} for role, text in parts]
+    tokenize([chat], tmp_path / "joined", chat_template=joined, **job)
+    assert rb.open_source(tmp_path / "joined")[0]["label_mask"].tolist() == [0, 1, 1, 1, 0, 1]
+
     vocab.chat_template = "{{ messages[-1].content }}"
     with pytest.raises(rb.ConfigError, match="tokenizer"):
         tokenize([CHAT], tmp_path / "out", system_prompt="old", resume=True, **job)

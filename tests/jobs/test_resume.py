@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 
+import pyarrow as pa
 import pytest
 from click.testing import CliRunner
 
@@ -191,6 +192,50 @@ def test_changes_and_existing_output_are_refused_by_name(tmp_path, corpus, model
         tokenize(corpus, tmp_path, vocab=model, resume=True)
 
 
+def test_one_changed_row_of_a_large_table_is_refused(tmp_path):
+    def write(second):
+        table = pa.table({"text": ["first", second], "filler": [bytes(100_000), bytes(17 << 20)]})
+        with pa.ipc.new_file(tmp_path / "in.arrow", table.schema) as file:
+            file.write(table)
+
+    job = {"vocab": "bytes", "eos": 0, "columns": "text", "resume": True}
+    write("a" * 60_000 + "old")
+    counts = tokenize(tmp_path / "in.arrow", tmp_path / "out", **job)
+    assert tokenize(tmp_path / "in.arrow", tmp_path / "out", **job) == counts
+    write("a" * 60_000 + "new")
+    with pytest.raises(rb.ConfigError, match=r"the input \(.*in.arrow\) has changed"):
+        tokenize(tmp_path / "in.arrow", tmp_path / "out", **job)
+
+
+@pytest.mark.parametrize(
+    "fault", [os.remove, lambda path: os.truncate(path, 10)], ids=["rm", "cut"]
+)
+def test_rows_of_an_input_that_goes_away_are_not_skipped(tmp_path, model, fault):
+    class Meddling(rb.Vocabulary):
+        """The model, but the input breaks once the job is under way."""
+
+        labels, decode, eos_id = (real := rb.load_vocabulary(model)).labels, real.decode, 2
+
+        def encode(self, texts, seeds=None):
+            if len(texts) > 100 and faults:
+                faults.pop()(corpus)
+            return self.real.encode(texts)
+
+    corpus, out, faults = tmp_path / "in.txt", tmp_path / "out", [fault]
+    text = "\n".join(sentences(2060))
+    corpus.write_text(text)
+    job = {"vocab": Meddling(), "on_error": "skip", "num_threads": 1, "save_every": 0}
+    with pytest.raises(rb.DataError, match=r"in\.txt: .*(cannot be read|was changed)"):
+        tokenize(corpus, out, **job)
+    corpus.write_text(text)
+    assert tokenize(corpus, out, resume=True, **job)["samples"] == 2060
+
+
+def test_the_output_cannot_lie_in_the_input(tmp_path, corpus, model):
+    with pytest.raises(rb.ConfigError, match="lies in the input"):
+        tokenize(tmp_path, tmp_path / "tokens", vocab=model)
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [(lambda data: data[:-4], "has .* bytes, but"), (lambda data: b"\xff" + data[1:], "checksum")],
@@ -219,6 +264,11 @@ def test_the_command_takes_the_settings_and_branches(tmp_path, corpus, model):
     refused = run(tmp_path / "new", "--no-truncate")
     assert (refused.exit_code, refused.stdout, refused.stderr.count("\n")) == (1, "", 1)
     assert "corpus.txt: line 1: has" in refused.stderr
+
+
+def test_the_command_starts_without_heavy_imports():
+    code = "import sys, returnn_bridge.cli.tokenize; sys.exit('numpy' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_a_lone_job_does_not_import_torch(tmp_path, corpus, model):

@@ -67,14 +67,26 @@ class Template:
     def render(self, turns: list[Turn], find_spoken: bool) -> Rendered:
         text = self._render(turns)
         spoken = [
-            (self._prefix(turns[:at], text), self._prefix(turns[: at + 1], text))
+            (
+                self._prefix(turns[:at], text) if at else self._preamble(turn),
+                self._prefix(turns[: at + 1], text),
+            )
             for at, turn in enumerate(turns)
             if find_spoken and turn["role"] == ASSISTANT
         ]
         return Rendered(text, spoken)
 
+    def _preamble(self, first: Turn) -> int:
+        """The length of what the template puts before the first turn, such as a system prompt."""
+        once = self._render([first])
+        try:
+            again = self._render([first, first]).removeprefix(once)
+        except DataError:  # it insists that the roles alternate
+            return 0
+        return len(once) - len(again) if once.endswith(again) else 0
+
     def _prefix(self, turns: list[Turn], whole: str) -> int:
-        text = self._render(turns) if turns else ""
+        text = self._render(turns)
         if not whole.startswith(text):
             raise DataError(
                 f"the chat template rewrites turn {len(turns)} once others follow it, so the "

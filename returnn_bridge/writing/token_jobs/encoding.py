@@ -7,6 +7,7 @@ import json
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -57,7 +58,7 @@ class Encoder:
         self._template = Template.of(getattr(vocabulary, "tokenizer", None), settings.chat_template)
         # What the vocabulary puts around every text must not come around every turn.
         self._before, self._after = added_ids(vocabulary)
-        self._hashes_rows = settings.deduplicate or texts.fingerprint is None
+        self._hashes_rows = settings.deduplicate or not texts.is_covered
         self.eos = vocabulary.eos_id if settings.eos is None else settings.eos
 
     def identity(self) -> dict[str, Any]:
@@ -104,7 +105,7 @@ class Encoder:
     def _encode_examples(
         self, values: list[Any], seeds: IntArray | None
     ) -> tuple[Ragged, Ragged | None]:
-        if all(isinstance(value, str) for value in values):
+        if all(issubclass(kind, str) for kind in set(map(type, values))):
             return self._encode_texts(values, seeds), None
         rows, masks = [], []
         for at, value in enumerate(values):
@@ -141,8 +142,7 @@ class Encoder:
         turns, masked = turns_of(chat, self.settings.system_prompt), self.settings.assistant_only
         if self._template is not None:
             text, spoken = self._template.render(turns, masked)
-            ids, *prefixes = self._bare([text, *(text[:at] for s in spoken for at in s)], seed)
-            edges = [len(os.path.commonprefix([ids, prefix])) for prefix in prefixes]
+            ids, edges = self._encode_with_edges(text, [at for turn in spoken for at in turn], seed)
             return ids, list(zip(edges[::2], edges[1::2], strict=True))
         texts = [chatml_turn(turn) for turn in turns]
         ids, spoken = list(self._before), []
@@ -152,6 +152,20 @@ class Encoder:
                 spoken.append((len(ids), len(ids) + len(part)))
             ids += part
         return ids + self._after, spoken
+
+    def _encode_with_edges(
+        self, text: str, places: list[int], seed: IntArray | None
+    ) -> tuple[list[int], list[int]]:
+        """The ids, and how many of them come before each of some ascending places in the text."""
+        pieces = [text[begin:end] for begin, end in pairwise([0, *places])]
+        ids, *parts = self._bare([text, *pieces], seed)
+        edges = [0]
+        for place, part in zip(places, parts, strict=True):
+            if ids[edges[-1] : edges[-1] + len(part)] == part:
+                edges.append(edges[-1] + len(part))
+            else:  # by itself the piece has other tokens, so only all text before it can tell
+                edges.append(len(os.path.commonprefix([ids, *self._bare([text[:place]], seed)])))
+        return ids, edges[1:]
 
     def _bare(self, texts: list[str], seed: IntArray | None) -> list[list[int]]:
         rows = self._encode(texts, None if seed is None else seed.repeat(len(texts))).arrays()
@@ -186,6 +200,8 @@ def _around_bad_rows(
     try:
         return [(chunk, work(begin, chunk.read(begin, end)))]
     except DataError as error:
+        if isinstance(error.__cause__, OSError) and error.__cause__.errno:
+            raise  # the disk's fault, not a row's
         if end - begin == 1:
             return [(chunk, error)]
     middle = (begin + end) // 2

@@ -93,7 +93,7 @@ def _changed_setup(record: TokenRecord, blank: TokenRecord) -> str | None:
 def _changed_input(record: TokenRecord, blank: TokenRecord, encoder: Encoder) -> str | None:
     texts = encoder.texts
     same = {**record.input, "rows_sum": 0} == blank.input
-    if same and texts.fingerprint is None:
+    if same and not texts.is_covered:
         total = sum(map(encoder.sum_of_rows, texts.chunks_before(record.counts["rows_read"])))
         same = total % _SUM_MODULUS == record.input["rows_sum"]
         if same and record.finished and encoder.settings.has_room(record.counts):
@@ -162,6 +162,10 @@ class Job:
         )
 
     def _save(self) -> None:
+        # Rows of a file that is being replaced fail to read, but must not count as skipped.
+        if self._skip and (file := self._texts.changed_file()):
+            cause = "was changed while the job read it; restore it and resume, or start again"
+            raise DataError(cause, file=file)
         self._publish(self._folder.sync(), finished=False)
 
     def _finish(self) -> None:

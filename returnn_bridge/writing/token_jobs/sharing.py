@@ -27,8 +27,9 @@ _job_numbers = itertools.count()
 
 
 def default_threads() -> int:
+    """One more than this rank's cores, since a thread that waits for the GIL leaves one idle."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max((cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
+    return max((cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1) + 1
 
 
 def encoded_chunks(

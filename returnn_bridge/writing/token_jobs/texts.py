@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,9 @@ from returnn_bridge.core.types import DATA, TAG, Sample
 from returnn_bridge.pipes.chain import Chain
 from returnn_bridge.pipes.chain_source import as_source
 from returnn_bridge.sources.formats import open_paths
+from returnn_bridge.sources.json_lines import JsonLinesSource
+from returnn_bridge.sources.lines import LineSource
+from returnn_bridge.sources.paths import absolute, expand
 from returnn_bridge.sources.text import open_parallel_text
 
 _CHUNK_CHARACTERS = 1 << 18
@@ -46,8 +50,9 @@ class Texts(ABC):
     columns: Sequence[str]
     #: The number of rows, if it is known before reading.
     size: int | None = None
-    #: Stands for all content. Without one, resuming compares the rows that were read before.
     fingerprint: str | None = None
+    #: Whether the fingerprint covers every byte. If not, resuming compares the rows read before.
+    is_covered = False
 
     @abstractmethod
     def chunks(self, begin: int) -> Iterator[Chunk]:
@@ -66,16 +71,24 @@ class Texts(ABC):
     def error(self, row: int, cause: str) -> DataError:
         return DataError(cause, file=self.describe(), place=f"row {row}")
 
+    def changed_file(self) -> Path | None:
+        """A file of the input that was written or removed after it was opened."""
+        return None
+
 
 class SourceTexts(Texts):
-    def __init__(self, source: Source, columns: Sequence[str] | None, sides: int, stored: bool):
+    def __init__(
+        self, source: Source, columns: Sequence[str] | None, sides: int, files: Sequence[Path] = ()
+    ):
         self.source, self.size = source, len(source)
         if not self.size:
             raise DataError("holds no rows", file=source.describe())
         kinds = {key: field.dtype for key, field in source.fields.items()}
         self.columns = _choose_columns(columns, kinds, sides)
-        # The fingerprint of data in memory, or of a user's function, covers only part of it.
-        self.fingerprint = source.fingerprint() if stored else None
+        self.fingerprint = source.fingerprint() if files else None
+        # Lines are hashed as they are indexed; of other large files, only samples are.
+        self.is_covered = bool(files) and isinstance(source, LineSource | JsonLinesSource)
+        self._states = {file: _state(file) for file in files}
 
     def chunks(self, begin: int) -> Iterator[Chunk]:
         size = len(self.source)
@@ -95,6 +108,9 @@ class SourceTexts(Texts):
         return DataError(
             cause, file=self.describe(), place=sequence(source.tags(np.array([row]))[0])
         )
+
+    def changed_file(self) -> Path | None:
+        return next((file for file, state in self._states.items() if _state(file) != state), None)
 
     @cached_property
     def _chunk_rows(self) -> int:
@@ -160,18 +176,26 @@ class IteratedTexts(Texts):
         return Chunk(begin, self._position, read) if values else None
 
 
+def refuse_output_in_input(data: Any, output: Path) -> None:
+    """The job's own files would count as input when it is resumed."""
+    if _are_paths(data):
+        for entry in data if isinstance(data, list | tuple) else [data]:
+            if absolute(entry) in output.parents:
+                raise ConfigError(f"{output} lies in the input {entry}; choose a folder outside it")
+
+
 def open_texts(data: Any, columns: Any, sides: int, options: Mapping[str, Any]) -> Texts:
     if columns is not None:
         columns = [columns] if isinstance(columns, str) else list(columns)
     if _are_paths(data):
-        return SourceTexts(open_paths(data, **options), columns, sides, stored=True)
+        return SourceTexts(open_paths(data, **options), columns, sides, expand(data))
     if isinstance(data, Mapping) and data and all(map(_are_paths, data.values())):
         source = call_with_options("parallel text", open_parallel_text, data, **options)
-        return SourceTexts(source, columns, sides, stored=True)
+        return SourceTexts(source, columns, sides, expand(data.values()))
     call_with_options("data that is open already", lambda: None, **options)
     found = _as_source(data)
     if found is not None:
-        return SourceTexts(found, columns, sides, stored=False)
+        return SourceTexts(found, columns, sides)
     if isinstance(data, Mapping) or not (isinstance(data, Iterable) or hasattr(data, "__len__")):
         raise ConfigError(
             f"cannot tokenise a {type(data).__name__}; pass paths, a pipe, a source, "
@@ -193,6 +217,13 @@ def _as_source(data: Any) -> Source | None:
         from returnn_bridge.sources.huggingface import open_huggingface
 
         return open_huggingface(data)
+    return None
+
+
+def _state(file: Path) -> tuple[int, int] | None:
+    with suppress(OSError):
+        status = file.stat()
+        return status.st_size, status.st_mtime_ns
     return None
 
 
