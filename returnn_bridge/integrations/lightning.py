@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from returnn_bridge import opening
 from returnn_bridge.core.checks import alternatives, call_with_options, import_extra
 from returnn_bridge.core.errors import ConfigError
+from returnn_bridge.integrations import lightning_progress as progress
 from returnn_bridge.loading.loader import Loader
 from returnn_bridge.pipes.datapipe import Pipe
 from returnn_bridge.pipes.surroundings import is_distributed
@@ -49,19 +50,29 @@ class DataModule(LightningDataModule):
         self._options = loader_options
         self._loaders: dict[str, Loader] = {}
         self._training: _Training | None = None
+        #: A checkpoint's state of this rank's loader, and the batches trained on up to there.
         self._loaded: dict[str, Any] | None = None
+        self._loaded_batches = 0
+        self._is_restoring = False
+        self._reloads_by_choice: int | None = None
 
     def train_dataloader(self) -> Any:
         if self._training is None:
             self._training = _Training(self._loader("train"), self)
-        trainer = self.trainer
+        trainer: Any = self.trainer
+        if trainer is None:
+            return self._training
+        # estimated_stepping_batches asks for the data before the trainer's counters are restored.
+        is_early = progress.batches_trained(trainer) < self._loaded_batches
+        if self._is_restoring and self._loaded is not None and not is_early:
+            self._is_restoring = False
+            progress.correct_restored(trainer, self._loaded)
+        if self._reloads_by_choice is None:
+            self._reloads_by_choice = trainer.reload_dataloaders_every_n_epochs
         # Lightning cuts every epoch at the length that it saw last, and ours vary.
-        if trainer is not None and self._training.is_sized():
-            trainer.reload_dataloaders_every_n_epochs = 1
-        if trainer is not None and _resumes_after_last_batch(trainer):
-            # It resets its batch count only if that reaches the *next* epoch's length.
-            progress: Any = trainer.fit_loop.epoch_loop.batch_progress
-            progress.current.completed = math.inf
+        every = 1 if self._training.prepare() else self._reloads_by_choice
+        # With a negative number it asks again even within the same epoch.
+        trainer.reload_dataloaders_every_n_epochs = -1 if is_early else every
         return self._training
 
     def val_dataloader(self) -> Any:
@@ -76,6 +87,10 @@ class DataModule(LightningDataModule):
     def teardown(self, stage: str) -> None:
         for loader in self._loaders.values():
             loader.close()
+        self._loaded, self._loaded_batches = None, 0  # a later fit is not a resume
+        self._reloads_by_choice = None
+        if self._training is not None:
+            self._training.end()
 
     def state_dict(self) -> dict[str, Any]:
         own = self._loaded if self._training is None else self._training.consumed_state()
@@ -86,14 +101,19 @@ class DataModule(LightningDataModule):
         if own["rank"] is not None and is_distributed():
             states *= dist.get_world_size()
             dist.all_gather_object(states, own)
-        return {"version": _VERSION, "train": states}
+        batches = max(progress.batches_trained(self.trainer), self._loaded_batches)
+        return {"version": _VERSION, "train": states, "batches": batches}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict.get("version") != _VERSION:
+        if not state_dict:  # saved before any training
+            return
+        states, batches = state_dict.get("train"), state_dict.get("batches")
+        is_whole = isinstance(states, list) and states and isinstance(batches, int)
+        if state_dict.get("version") != _VERSION or not is_whole:
             raise ConfigError(f"this is not a version {_VERSION} state of the DataModule")
-        states = state_dict["train"]
+        states, self._loaded_batches = state_dict["train"], state_dict["batches"]
         self._loaded = states[(dist.get_rank() if is_distributed() else 0) % len(states)]
-        self._training = None
+        self._training, self._is_restoring = None, True
 
     def _evaluation(self, name: str) -> _Evaluation:
         return _Evaluation(self._loader(name))
@@ -124,73 +144,94 @@ class _Evaluation:
 
 
 class _Training:
-    """Follows the trainer's epoch, and knows the state after the batch that it trains on."""
+    """Follows the trainer's epoch, and knows the state after the last batch that it trained on."""
 
     def __init__(self, loader: Loader, module: DataModule):
         self._loader, self._module = loader, module
-        self._is_sized: bool | None = None
-        #: Without a length Lightning fetches one batch ahead; this is the state before that one.
-        self._before_fetched: dict[str, Any] | None = None
-        self._has_started = False
+        #: The epoch whose pass has begun, and its batches until the trainer asks for them.
+        self._begun: int | None = None
+        self._length: int | None = None
+        self._waiting: Iterator[Any] | None = None
+        #: States by the number of batches trained on. The loader can be two ahead of that.
+        self._recent: deque[tuple[int, dict[str, Any]]] = deque(maxlen=3)
 
-    def is_sized(self) -> bool:
-        if self._is_sized is None:
-            try:
-                self._is_sized = len(self) >= 0
-            except TypeError:
-                self._is_sized = False
-        return self._is_sized
+    def prepare(self) -> bool:
+        """Get ready for the trainer's next epoch, and say whether it has a length."""
+        self.end()
+        # A callback may change the length, and the trainer would stop at the old one.
+        if not self._loader.pipe._chain.is_fixed:
+            self._begin()
+        try:
+            return len(self) >= 0
+        except TypeError:
+            return False
 
     def __len__(self) -> int:
-        if self._is_sized is False:
-            raise TypeError("the length of this pipe is not known before reading")
-        if not self._has_started or self._loader.epoch != self._epoch():
+        if self._begun is None:
             self._go_to_epoch()
-        return len(self._loader)
+            return len(self._loader)
+        if self._length is None:
+            raise TypeError("the length of this pipe is not known before reading")
+        return self._length
 
     def __iter__(self) -> Iterator[Any]:
-        self._has_started = False
+        if self._waiting is None or self._begun != self._epoch():
+            self._begin()
         return self._batches()
 
+    def end(self) -> None:
+        self._begun = self._waiting = None
+
     def consumed_state(self) -> dict[str, Any]:
-        return self._before_fetched or self._loader.state_dict()
+        if self._module.trainer is None or not self._recent:
+            return self._module._loaded or self._loader.state_dict()
+        return dict(self._recent).get(self._trained(), self._recent[-1][1])
+
+    def state_dict(self) -> dict[str, Any]:
+        """The DataModule keeps the state; without these two, Lightning warns that nobody does."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+    def _begin(self) -> None:
+        self._go_to_epoch()
+        self._recent.clear()
+        self._recent.append((self._trained(), self._loader.state_dict()))
+        self._begun, self._waiting = self._loader.epoch, iter(self._loader)
+        if self._loader.epoch != self._begun:  # restored at its end, so the pass is empty
+            self._loader.set_epoch(self._begun)
+        try:
+            self._length = len(self._loader)
+        except TypeError:
+            self._length = None
 
     def _batches(self) -> Iterator[Any]:
-        looks_ahead = not self.is_sized()
-        self._go_to_epoch()
-        self._has_started = True
-        before = self._loader.state_dict() if looks_ahead else None
-        for batch in self._loader:
-            self._before_fetched = before
-            before = self._loader.state_dict() if looks_ahead else None
+        if self._waiting is None:
+            self._begin()
+        batches, self._waiting = self._waiting, None
+        for count, batch in enumerate(batches or (), self._recent[-1][0] + 1):
+            self._recent.append((count, self._loader.state_dict()))
             yield batch
-        self._before_fetched = None
+
+    def _trained(self) -> int:
+        return max(progress.batches_trained(self._module.trainer), self._module._loaded_batches)
 
     def _epoch(self) -> int:
         trainer = self._module.trainer
-        if trainer is None:
-            return self._loader.epoch
-        # On a resume, current_epoch is still that of the checkpoint while Lightning fetches.
-        epochs = trainer.fit_loop.epoch_progress.current
-        moves_on = _resumes_after_last_batch(trainer) and epochs.processed < epochs.started
-        return int(epochs.processed) + 1 + moves_on
+        return self._loader.epoch if trainer is None else progress.epoch_to_train(trainer)
 
     def _go_to_epoch(self) -> None:
-        epoch, loaded = self._epoch(), self._module._loaded
-        if loaded is not None:
-            self._loader.load_state_dict(loaded)
-            if loaded["epoch"] < epoch or self._module.trainer is None:
-                self._module._loaded = None
-            if self._module.trainer is None:
+        module, epoch = self._module, self._epoch()
+        self.end()
+        if module._loaded is not None:
+            self._loader.load_state_dict(module._loaded)
+            if module.trainer is None:
+                module._loaded = None
                 return
+            if module._loaded["epoch"] < epoch:
+                module._loaded = None
         self._loader.set_epoch(epoch)
-
-
-def _resumes_after_last_batch(trainer: Any) -> bool:
-    """Whether the checkpoint being restored was saved as an epoch's last batch ended."""
-    batches = trainer.fit_loop.epoch_loop.batch_progress
-    at_batch_end = batches.total.completed < batches.total.processed
-    return bool(trainer.fit_loop.restarting and batches.is_last_batch and at_batch_end)
 
 
 def _pipe_and_options(name: str, split: Any) -> tuple[Pipe, dict[str, Any]]:

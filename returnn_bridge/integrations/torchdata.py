@@ -10,7 +10,7 @@ from torchdata.nodes import BaseNode
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from returnn_bridge.core.errors import ConfigError
-from returnn_bridge.loading.identity import differences, identity_of
+from returnn_bridge.loading.identity import IDENTITY_KEYS, differences, identity_of
 from returnn_bridge.loading.loader import Loader
 from returnn_bridge.loading.worker import unchanged
 from returnn_bridge.pipes import stock
@@ -90,7 +90,7 @@ class _ResumableDataset(IterableDataset[Any]):
 
     def __len__(self) -> int:
         rank, world_size = stock.ranks_of(self.chain)
-        layout = self._planner.peek(checked_epoch(self.passes.upcoming()), world_size)
+        layout = self._planner.sized(checked_epoch(self.passes.upcoming()), world_size)
         return stock.count_items(layout, rank, world_size)
 
     def state_dict(self) -> dict[str, Any]:
@@ -106,9 +106,11 @@ class _PipeDataLoader(StatefulDataLoader[Any]):
     _identity: dict[str, Any] | None = None
 
     def set_epoch(self, epoch: int) -> None:
-        if self.next_iter_state is not None and epoch != self._epoch:
-            self.next_iter_state = None
         self.dataset.passes.set(epoch)
+        if epoch != self._epoch:  # neither a loaded position nor a pass begun by state_dict() stays
+            self.next_iter_state = None
+            if self._initial_iter_for_state_dict:
+                super().load_state_dict({})
 
     def __iter__(self) -> Any:
         if not self._initial_iter_for_state_dict:
@@ -122,8 +124,9 @@ class _PipeDataLoader(StatefulDataLoader[Any]):
         return {**super().state_dict(), _KEY: {**own, **self._own_identity()}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        saved = state_dict.get(_KEY)
-        if not isinstance(saved, dict) or saved.get("version") != _VERSION:
+        saved: Any = state_dict.get(_KEY)
+        is_whole = isinstance(saved, dict) and saved.keys() >= {"epoch", "ranks", *IDENTITY_KEYS}
+        if not is_whole or saved.get("version") != _VERSION:
             raise ConfigError(f"this is not a version {_VERSION} state of stateful_dataloader")
         found = list(differences(saved, self._own_identity(), self.dataset.chain))
         ranks = list(stock.ranks_of(self.dataset.chain))
@@ -133,6 +136,7 @@ class _PipeDataLoader(StatefulDataLoader[Any]):
             raise ConfigError(f"the state belongs to another pipe: {'; '.join(found)}")
         is_finished = bool(state_dict.get("_iterator_finished"))
         rest = {key: value for key, value in state_dict.items() if key != _KEY}
+        self.next_iter_state = None
         super().load_state_dict({} if is_finished else rest)
         self._epoch = saved["epoch"] + is_finished
         self.dataset.passes.set(self._epoch)

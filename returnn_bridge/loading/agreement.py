@@ -27,12 +27,20 @@ _BATCHES_A_ROUND = 8
 _SAMPLES_A_ROUND = 256
 
 
+class Progress(NamedTuple):
+    """What must be the same on all ranks as a pass starts."""
+
+    epoch: int
+    steps: int
+    plan: str | None
+
+
 class _Offer(NamedTuple):
     #: Into how many parts each ready item could be split, and its rows.
     parts: list[int]
     rows: list[int]
     has_more: bool
-    progress: tuple[int, ...]
+    progress: Progress
     failure: str | None
 
 
@@ -55,10 +63,10 @@ def agreed_steps(
     uneven: str,
     batched: bool,
     mark: Mark | None,
-    progress: tuple[int, ...],
+    progress: Progress,
     tally: Counter[str],
 ) -> Iterator[Step]:
-    """``steps`` start at ``reader_mark(mark)``. ``progress`` must be the same on all ranks."""
+    """``steps`` start at ``reader_mark(mark)``."""
     per_round = _BATCHES_A_ROUND if batched else _SAMPLES_A_ROUND
     start, shown, skip = mark or (START, 2 * per_round, 0)
     ready = _Ready(steps)
@@ -101,9 +109,7 @@ class _Ready:
             self.error = error
 
 
-def _exchange(
-    team: Team, ready: _Ready, items: Sequence[Step], progress: tuple[int, ...]
-) -> list[_Offer]:
+def _exchange(team: Team, ready: _Ready, items: Sequence[Step], progress: Progress) -> list[_Offer]:
     failure = None if ready.error is None else f"{type(ready.error).__name__}: {ready.error}"
     parts, rows = [step.parts for step in items], [step.rows for step in items]
     own = _Offer(parts, rows, len(ready.queue) > len(items), progress, failure)
@@ -113,10 +119,15 @@ def _exchange(
     for rank, offer in enumerate(offers):
         if offer.failure is not None:
             raise DataError(offer.failure, place=f"rank {rank}")
+        if offer.progress[:2] != progress[:2]:
+            raise ConfigError(
+                f"rank {rank} starts at (epoch, step) {offer.progress[:2]} and rank {team.rank} at "
+                f"{progress[:2]}; all ranks must load states that were saved at the same step"
+            )
         if offer.progress != progress:
             raise ConfigError(
-                f"rank {rank} starts at (epoch, step) {offer.progress} and rank {team.rank} at "
-                f"{progress}; all ranks must load states that were saved at the same step"
+                f"ranks {rank} and {team.rank} order epoch {progress.epoch} differently, so rows "
+                "would be lost and repeated; give all ranks the same data, stages and seed"
             )
     return offers
 

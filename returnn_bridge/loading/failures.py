@@ -9,8 +9,8 @@ from typing import Any
 from returnn_bridge.core.errors import Error
 
 
-class WorkerDied(Error, RuntimeError):
-    """A worker process ended without a result."""
+class WorkerLost(Error, RuntimeError):
+    """A worker process ended without a result, or gave none in time."""
 
 
 class Failure:

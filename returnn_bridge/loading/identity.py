@@ -12,6 +12,8 @@ from returnn_bridge.core.plan import Plan
 from returnn_bridge.core.source import Source
 from returnn_bridge.pipes.chain import Chain
 
+IDENTITY_KEYS = ("data", "size", "seed", "stages")
+
 _MOST_STAGE_BYTES = 400
 _PLAN_PROBES = 4096
 
@@ -43,11 +45,12 @@ def differences(saved: Mapping[str, Any], own: Mapping[str, Any], chain: Chain) 
 
 
 def plan_digest(plan: Plan | None) -> str | None:
-    """Of the order of the rows, from evenly spread probes."""
+    """Of the order of the rows and the cuts between batches, from evenly spread probes."""
     if plan is None:
         return None
-    probes = plan.index[:: max(len(plan) // _PLAN_PROBES, 1)]
-    return digest(len(plan), probes.astype("<i8"))[:8]
+    rows = plan.take(slice(None, None, max(len(plan) // _PLAN_PROBES, 1))).row_ids()
+    cuts = None if plan.bounds is None else plan.bounds[:: max(plan.num_items // _PLAN_PROBES, 1)]
+    return digest(len(plan), rows.astype("<u8"), None if cuts is None else cuts.astype("<i8"))[:8]
 
 
 def _shortened(stages: list[str]) -> list[str]:

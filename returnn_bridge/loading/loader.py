@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import logging
 import multiprocessing
+import numbers
 import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from returnn_bridge.core.checks import one_of, whole_number
 from returnn_bridge.core.errors import ConfigError
@@ -29,7 +30,11 @@ from returnn_bridge.pipes.jobs import Job, Made
 from returnn_bridge.pipes.layout import Layout
 from returnn_bridge.pipes.planner import Planner
 from returnn_bridge.pipes.running import run_here
+from returnn_bridge.pipes.surroundings import warn_if_group_is_missing
 from returnn_bridge.planning.dealing import UNEVEN_POLICIES
+
+if TYPE_CHECKING:
+    from returnn_bridge.loading.threads import Threads
 
 log = logging.getLogger("returnn_bridge")
 
@@ -81,7 +86,7 @@ class Loader:
             replica_of, sharding.rank, sharding.world_size, group, together
         )
         self._replica()
-        self._group = group
+        self._group, self._sharding = group, sharding
         self.num_threads = whole_number("num_threads", num_threads, 0)
         self.num_workers = _worker_count(num_workers, self.num_threads, chain)
         if prefetch_factor is not None:
@@ -92,11 +97,15 @@ class Loader:
                 multiprocessing_context,
                 multiprocessing.get_all_start_methods(),
             )
+        if not isinstance(timeout, numbers.Real) or not timeout >= 0:
+            raise ConfigError(f"timeout must be a number of seconds, or 0, not {timeout!r}")
         self._prefetch = prefetch_factor or DEFAULT_PREFETCH
+        self._threads: Threads | None = None
         self._processes = Processes(
             self.num_workers,
             prefetch_factor,
-            persistent_workers,
+            # Workers that stayed would not see what such a callback changes in this process.
+            persistent_workers and not chain.epoch_callbacks,
             multiprocessing_context,
             worker_init_fn,
             timeout,
@@ -108,7 +117,7 @@ class Loader:
         self._passes = pipe._passes.fresh()
         #: A loaded position, until a pass has delivered something from it.
         self._saved: Position | None = None
-        #: The latest pass that delivered something, until set_epoch or load_state_dict.
+        #: The pass that delivered the latest step, until set_epoch or load_state_dict.
         self._latest: RankPass | None = None
         #: The pass under way, until set_epoch. Held weakly, so that `break` ends it.
         self._running: RankPass | None = None
@@ -132,13 +141,16 @@ class Loader:
 
     def __len__(self) -> int:
         """This rank's steps in the running epoch, or else the next. A TypeError unless planned."""
-        return len(self._pass(self._planner.peek) if self._running is None else self._running)
+        return len(self._pass(self._planner.sized) if self._running is None else self._running)
 
     def __bool__(self) -> bool:
         return True
 
     def __iter__(self) -> Iterator[Any]:
         self._stop_running()
+        if self._threads is not None:
+            self._threads.wait_until_idle()
+        warn_if_group_is_missing(self._sharding.world_size)
         self._tally, began = Counter(), time.perf_counter()
         saved = self._saved_position()
         if saved is not None and saved.finished:
@@ -169,10 +181,16 @@ class Loader:
         found = "; ".join(differences(identity, self._identity, self._planner.chain))
         if found and strict:
             raise ConfigError(f"the state belongs to another pipe: {found}")
+        is_tied = position.steps and not position.finished and position.used is None
+        if found and is_tied:
+            raise ConfigError(
+                f"the state belongs to another pipe: {found}; strict=False needs a state that was "
+                "saved from a planned pipe, or between epochs"
+            )
         if found:
             log.warning("resuming from the state of another pipe: %s", found)
             position.plan = None
-        if position.steps and not position.finished and position.used is None:
+        if is_tied:
             replica = self._replica()
             now = replace(position, world_size=replica.world_size, rank=replica.rank)
             names = ["world_size"] if position.rank is None else ["world_size", "rank"]
@@ -232,16 +250,20 @@ class Loader:
 
         tally, began = self._tally, time.perf_counter()
         try:
-            for step in rank_pass.steps(runner, tally):
+            for step, is_last in rank_pass.steps(runner, tally):
+                # First, so that the state never counts a batch that failed to reach the device.
+                value = step.value if self._placement is None else self._placement(step.value)
+                rank_pass.note_delivered(step, is_last)
                 self._use_up(rank_pass)
+                self._latest, self._saved = rank_pass, None
                 tally["steps"] += 1
                 tally["delivered"] += step.rows
                 for name, count in (step.tally or {}).items():
                     tally[name] += count
-                value = step.value if self._placement is None else self._placement(step.value)
                 self._waited += time.perf_counter() - began
                 yield value
                 began = time.perf_counter()
+            rank_pass.position.finished = True
             self._use_up(rank_pass)
         finally:
             for run in runs:
@@ -258,10 +280,11 @@ class Loader:
         if self.num_workers and (job.plan is not None or job.local):
             return self._processes.run(layout, replica.rank, job, tasks)
         if self.num_workers or self.num_threads:
-            from returnn_bridge.loading.threads import run_in_threads
+            from returnn_bridge.loading.threads import Threads
 
             # A stream without maps leaves workers nothing to do; a thread reads it ahead.
-            return run_in_threads(self.num_threads or 1, self._prefetch, job, tasks)
+            self._threads = self._threads or Threads(self.num_threads or 1, self._prefetch)
+            return self._threads.run(job, tasks)
         return run_here(job, tasks)
 
     def _ended(self, rank_pass: RankPass) -> None:

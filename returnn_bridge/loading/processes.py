@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import itertools
 import multiprocessing
-import os
-import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
@@ -15,10 +13,15 @@ from torch.utils.data import DataLoader
 
 from returnn_bridge.core import seeds
 from returnn_bridge.core.plan import Plan
+from returnn_bridge.core.stage import Stage
 from returnn_bridge.loading import transport
-from returnn_bridge.loading.failures import Failure, WorkerDied
+from returnn_bridge.loading.crew import Crew
+from returnn_bridge.loading.failures import Failure
+from returnn_bridge.loading.trail import trail_file
 from returnn_bridge.loading.worker import Assignment, Ticket, Worker, unchanged
 from returnn_bridge.pipes import shipping
+from returnn_bridge.pipes.chain import Chain
+from returnn_bridge.pipes.chain_source import ChainSource
 from returnn_bridge.pipes.jobs import Job, Made
 from returnn_bridge.pipes.layout import Layout
 from returnn_bridge.pipes.shared_file import SharedFile
@@ -53,8 +56,11 @@ class Processes:
         resets = None if job.plan is None else layout.chain.for_resetting()
         assignment = Assignment(job, layout.epoch, resets)
         parcel = None
+        if self._crew is None or not self._crew.is_whole:  # Ctrl-C ends waiting workers too
+            self.close()
+        trails = trail_file(self._count) if self._crew is None else self._crew.trails
         if self._loader is None:
-            self._loader = self._start(assignment, layout, rank)
+            self._loader = self._start(assignment, layout, rank, trails)
         else:
             parcel, shared = shipping.pack(assignment, self._known)
             # Workers may still be busy with the tickets of a pass that was left early.
@@ -64,7 +70,9 @@ class Processes:
         self._tickets.current = tickets = flow.tickets()
         keeps_workers = False
         try:
-            yield from self._results(self._loader, flow, job)
+            iterator = iter(self._loader)
+            self._crew = self._crew or Crew(iterator, trails)
+            yield from flow.results(self._crew, job.plan)
             keeps_workers = self._persistent
         except GeneratorExit:
             keeps_workers = self._persistent
@@ -75,21 +83,26 @@ class Processes:
                 self.close()
 
     def close(self) -> None:
-        self._shut_down()
+        if self._crew is not None:
+            self._crew.dismiss()
         self._forget_workers()
 
     def _forget_workers(self) -> None:
         self._loader: DataLoader[Any] | None = None
-        self._shut_down: Callable[[], object] = lambda: None
+        self._crew: Crew | None = None
         self._tickets = _Tickets()
         self._known: list[object] = []
         self._files: list[SharedFile | None] = []
         self._slots: list[SharedFile] = []
 
-    def _start(self, assignment: Assignment, layout: Layout, rank: int) -> DataLoader[Any]:
+    def _start(
+        self, assignment: Assignment, layout: Layout, rank: int, trails: SharedFile
+    ) -> DataLoader[Any]:
         self._known = [bound.stage for bound in (*assignment.job.local, *assignment.job.finish)]
         if assignment.resets is not None:
             self._known += [*layout.chain.origin.walk(), *assignment.resets.stages]
+            self._known += [b.stage for b in layout.planned if not isinstance(b.stage, Stage)]
+            self._known += _inner_stages(layout.chain)
             self._known += filter(None, [assignment.resets.reset_callback])
         start: Any = (assignment, self._known)
         context = self._context
@@ -102,7 +115,7 @@ class Processes:
         # A generator of its own: torch would otherwise draw from the training's.
         seed = seeds.derive(layout.chain.seed, layout.epoch, rank, "workers")
         return DataLoader(
-            Worker(start),
+            Worker(start, trails.address),
             batch_size=None,
             sampler=self._tickets,
             num_workers=self._count,
@@ -115,27 +128,11 @@ class Processes:
             persistent_workers=self._persistent,
         )
 
-    def _results(self, loader: DataLoader[Any], flow: _Flow, job: Job) -> Iterator[Made]:
-        iterator = iter(loader)
-        if flow.is_first:
-            # In a collection of cycles, torch's queues would close before the workers are told.
-            self._shut_down = weakref.finalize(self, _shut_down, iterator, os.getpid())
-        while True:
-            try:
-                packet, seconds = next(iterator)
-            except StopIteration:
-                return
-            except RuntimeError as error:
-                raise WorkerDied(f"{error} The workers were reading {flow.awaited(job)}") from error
-            for result in flow.arrived(packet, seconds):
-                if isinstance(result, Failure):
-                    raise result.error
-                yield result
 
-
-def _shut_down(iterator: Any, owner: int) -> None:
-    if os.getpid() == owner:
-        iterator._shutdown_workers()
+def _inner_stages(chain: Chain) -> list[object]:
+    """Those of the pipes that were mixed, joined or concatenated."""
+    pipes = [origin for origin in chain.origin.walk() if isinstance(origin, ChainSource)]
+    return [stage for pipe in pipes for stage in pipe.chain.stages]
 
 
 class _Tickets:
@@ -161,21 +158,27 @@ class _Flow:
     ):
         self._tasks, self._number, self._parcel = iter(tasks), number, parcel
         self._slots, self._gathers = slots, gathers
-        self._open: deque[tuple[range | Plan, SharedFile]] = deque()
+        self._open: deque[SharedFile] = deque()
         self._batches_a_message = 1
         self._received = 0
-        self.is_first = parcel is None
 
     def tickets(self) -> Generator[Ticket, None, None]:
         for task, slot in zip(self._tasks, itertools.cycle(self._slots), strict=False):
             if isinstance(task, range):
                 further = sum(1 for _ in itertools.islice(self._tasks, self._batches_a_message - 1))
                 task = range(task.start, task.stop + further)
-            self._open.append((task, slot))
+            self._open.append(slot)
             yield Ticket(self._number, self._parcel, task, slot.address)
 
-    def arrived(self, packet: transport.Packet, seconds: float) -> list[Made | Failure]:
-        results: list[Made | Failure] = transport.receive(packet, self._open.popleft()[1])
+    def results(self, crew: Crew, plan: Plan | None) -> Iterator[Made]:
+        while (message := crew.next_result(plan)) is not None:
+            for result in self._arrived(*message):
+                if isinstance(result, Failure):
+                    raise result.error
+                yield result
+
+    def _arrived(self, packet: transport.Packet, seconds: float) -> list[Made | Failure]:
+        results: list[Made | Failure] = transport.receive(packet, self._open.popleft())
         self._received += len(results)
         if self._gathers:
             fullness = max(seconds / _MESSAGE_SECONDS, packet.total_bytes / _MESSAGE_BYTES)
@@ -183,18 +186,3 @@ class _Flow:
             most = min(self._received // 16, _MOST_BATCHES_A_MESSAGE)
             self._batches_a_message = max(min(int(len(results) / fullness), most), 1)
         return results
-
-    def awaited(self, job: Job) -> str:
-        """The sequences that were with the workers, for the message about one that died."""
-        described = []
-        for task, _ in self._open:
-            if isinstance(task, range) and job.plan is not None:
-                task = job.plan.slice_items(task.start, task.stop)
-            if isinstance(task, Plan):
-                # Finding tags may mean reading, and reading may be what killed the worker.
-                is_safe = task.source.declares_fields
-                names = (task.take(slice(16)).tags() if is_safe else task.index[:16]).tolist()
-                described.append(
-                    f"{'tags' if is_safe else 'positions'} {names}" + " ..." * (len(task) > 16)
-                )
-        return "; ".join(described[:8]) or "nothing"

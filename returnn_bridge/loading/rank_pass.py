@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from returnn_bridge.core.errors import ConfigError
-from returnn_bridge.loading.agreement import agreed_steps, reader_mark
+from returnn_bridge.loading.agreement import Progress, agreed_steps, reader_mark
 from returnn_bridge.loading.identity import plan_digest
 from returnn_bridge.loading.ranks import Replica, SilentTeam, team_of
 from returnn_bridge.loading.state import Position
@@ -22,7 +22,7 @@ log = logging.getLogger("returnn_bridge")
 
 
 class RankPass:
-    """``position`` follows the steps as they are delivered."""
+    """``position`` follows the steps that the loader reports as delivered."""
 
     def __init__(
         self, layout: Layout, replica: Replica, uneven: str, group: Any, saved: Position | None
@@ -72,7 +72,14 @@ class RankPass:
         used = self._deal.rows_used(position.steps - position.earlier_steps)
         return replace(position, used=None if used is None else position.origin + used)
 
-    def steps(self, runner: Runner, tally: Counter[str]) -> Iterator[Step]:
+    def note_delivered(self, step: Step, is_last: bool) -> None:
+        position = self.position
+        position.steps, position.finished = position.steps + 1, is_last
+        if position.mode != "plan":
+            position.mark = step.mark
+
+    def steps(self, runner: Runner, tally: Counter[str]) -> Iterator[tuple[Step, bool]]:
+        """Each step, and whether the epoch ends with it."""
         position, plan = self.position, self._deal.plan if self._deal else None
         if plan is not None:
             tally.update(plan.counts)
@@ -80,9 +87,12 @@ class RankPass:
             self.layout, plan, self._reader.rank, self._reader.world_size, runner, tally
         )
         if position.mode == "plan":
-            return self._planned(reader.steps((None, position.steps - position.earlier_steps)))
+            done = position.steps - position.earlier_steps
+            last = self._deal.epoch_steps if self._deal else 0
+            numbered = enumerate(reader.steps((None, done)), done + 1)
+            return ((step, number == last) for number, step in numbered)
         if self._team is None:
-            return self._unplanned(reader.steps(position.mark or START))
+            return _with_end(reader.steps(position.mark or START))
         if position.mode == "silent":
             log.warning(
                 "without torch.distributed, each rank reads the whole %s pipe to even out the "
@@ -90,38 +100,24 @@ class RankPass:
                 self.layout.tier,
             )
         own = reader.steps(reader_mark(position.mark))
-        progress, batched = (position.epoch, position.steps), self.layout.chain.batched
-        return self._unplanned(
+        progress = Progress(position.epoch, position.steps, position.plan)
+        batched = self.layout.chain.batched
+        return _with_end(
             agreed_steps(own, self._team, position.uneven, batched, position.mark, progress, tally)
         )
 
-    def _planned(self, steps: Iterator[Step]) -> Iterator[Step]:
-        position = self.position
-        # Under "keep" another rank may have a step more, and the epoch ends only with that.
-        last = position.earlier_steps + (self._deal.most_steps if self._deal else 0)
-        for step in steps:
-            position.steps += 1
-            position.finished = position.steps == last
-            yield step
-        position.finished = True
 
-    def _unplanned(self, steps: Iterator[Step]) -> Iterator[Step]:
-        """Looks one step ahead, so that a state saved at the last step knows that it is."""
-        position = self.position
-        step = next(steps, None)
-        while step is not None:
-            error, following = None, None
-            try:
-                following = next(steps, None)
-            except Exception as raised:
-                error = raised
-            position.steps, position.mark = position.steps + 1, step.mark
-            position.finished = following is None and error is None
-            yield step
-            if error is not None:
-                raise error
-            step = following
-        position.finished = True
+def _with_end(steps: Iterator[Step]) -> Iterator[tuple[Step, bool]]:
+    """Looks one step ahead, so that a state saved at the last step knows that it is."""
+    step = next(steps, None)
+    while step is not None:
+        try:
+            following = next(steps, None)
+        except Exception:
+            yield step, False
+            raise
+        yield step, following is None
+        step = following
 
 
 def _continued(saved: Position, fresh: Position) -> Position:

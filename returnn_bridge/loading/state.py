@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import copy
+import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
 from returnn_bridge.core.errors import ConfigError
 from returnn_bridge.core.fingerprints import digest
+from returnn_bridge.loading.identity import IDENTITY_KEYS
 from returnn_bridge.planning.dealing import UNEVEN_POLICIES
 
 VERSION = 1
-_MOST_NESTING = 100
+_MOST_NESTING = 200
 
 
 @dataclass
@@ -41,69 +43,84 @@ class Position:
 
 
 def encode(identity: Mapping[str, Any], position: Position) -> dict[str, Any]:
-    state = {"version": VERSION, **_plain(identity), **_plain(vars(position))}
+    entries = {"version": VERSION, **identity, **vars(position)}
+    state = {key: _plain(value) for key, value in entries.items()}
     return {**state, "check": _checksum(state)}
 
 
 def decode(state: Any) -> tuple[dict[str, Any], Position]:
     """The identity and position of a state, or a ConfigError that says what is wrong with it."""
     if not isinstance(state, Mapping) or "version" not in state:
-        raise ConfigError(f"this is not a state of rb.Loader: {state!r:.200}")
-    if state["version"] != VERSION:
+        raise ConfigError(f"this is not a state of rb.Loader: {_shown(state)}")
+    if type(state["version"]) is not int or state["version"] != VERSION:
         raise ConfigError(
-            f"the state has format version {state['version']!r:.20}, but this release of "
+            f"the state has format version {_shown(state['version'])}, but this release of "
             f"returnn_bridge reads version {VERSION}; upgrade it"
         )
     for key, is_valid in _CHECKS.items():
         if key not in state or not is_valid(state[key]):
-            found = f"is {state[key]!r:.60}" if key in state else "is missing"
+            found = f"is {_shown(state[key])}" if key in state else "is missing"
             raise ConfigError(f"the state is damaged: {key!r} {found}")
-    content = _plain({key: state[key] for key in ("version", *_CHECKS) if key != "check"})
+    content = {key: _plain(state[key]) for key in ("version", *_CHECKS) if key != "check"}
     if state["check"] != _checksum(content):
         raise ConfigError("the state is damaged or was edited: its checksum does not match")
     names = [field.name for field in fields(Position)]
     position = Position(**{name: content[name] for name in names})
-    return {key: content[key] for key in ("data", "size", "seed", "stages")}, position
+    return {key: content[key] for key in IDENTITY_KEYS}, position
 
 
 def _checksum(content: Mapping[str, Any]) -> str:
     """Of all but what a stream saved of its own, which JSON may give back in another form."""
-    return digest({**content, "mark": _numbers_of(content["mark"])})[:8]
+    return digest({**content, "mark": _outline(content["mark"])})[:8]
 
 
-def _numbers_of(mark: Any) -> Any:
+def _outline(mark: Any) -> Any:
     if isinstance(mark, list):
-        return [_numbers_of(entry) for entry in mark]
-    return mark if isinstance(mark, int) else None
+        return [_outline(entry) for entry in mark]
+    return "own" if isinstance(mark, Mapping) else mark
 
 
-def _plain(value: Any, depth: int = 0) -> Any:
+def _is_mark(value: Any, depth: int = 0) -> bool:
+    """Short lists of counts, None, a stream's own state, and at most one further such list."""
+    if not isinstance(value, list | tuple) or len(value) > 4 or depth > _MOST_NESTING:
+        return False
+    if value and isinstance(value[0], list | tuple):
+        return _is_mark(value[0], depth + 1) and all(map(_is_mark_entry, value[1:]))
+    return all(map(_is_mark_entry, value))
+
+
+def _is_mark_entry(value: Any) -> bool:
+    return "own" in value if isinstance(value, Mapping) else _count(-(2**63), True)(value)
+
+
+def _plain(value: Any) -> Any:
     """A copy with lists for tuples, as JSON would give it back."""
-    if depth > _MOST_NESTING:
-        raise ConfigError(f"the state is nested more than {_MOST_NESTING} deep")
-    if isinstance(value, Mapping):
-        return {k: _plain(v, depth + 1) for k, v in value.items()} if not depth else _own(value)
     if isinstance(value, list | tuple):
-        return [_plain(entry, depth + 1) for entry in value]
-    return value
-
-
-def _own(state: Mapping[Any, Any]) -> Any:
+        return [_plain(entry) for entry in value]
     try:
-        return copy.deepcopy(state)
+        return copy.deepcopy(value) if isinstance(value, Mapping) else value
     except RecursionError:
         raise ConfigError("the dataset's own state is nested too deeply") from None
 
 
+def _shown(value: Any) -> str:
+    try:
+        return reprlib.repr(value)
+    except ValueError:  # a number with thousands of digits
+        return f"a huge {type(value).__name__}"
+
+
 def _count(least: int = 0, optional: bool = False) -> Callable[[Any], bool]:
-    return lambda value: (optional and value is None) or (type(value) is int and value >= least)
+    return lambda value: (
+        (optional and value is None) or (type(value) is int and least <= value < 2**63)
+    )
 
 
 _CHECKS: dict[str, Callable[[Any], bool]] = {
     "data": lambda value: isinstance(value, str),
     "size": _count(optional=True),
-    "seed": _count(),
-    "stages": lambda value: isinstance(value, list) and all(isinstance(s, str) for s in value),
+    "seed": lambda value: type(value) is int and 0 <= value < 2**512,
+    "stages": lambda value: isinstance(value, list | tuple) and all(type(s) is str for s in value),
     "epoch": _count(1),
     "finished": lambda value: isinstance(value, bool),
     "steps": _count(),
@@ -116,6 +133,6 @@ _CHECKS: dict[str, Callable[[Any], bool]] = {
     "used": _count(optional=True),
     "mode": lambda value: isinstance(value, str) and value in ("plan", "alone", "group", "silent"),
     "rank": _count(optional=True),
-    "mark": lambda value: value is None or isinstance(value, list),
+    "mark": lambda value: value is None or _is_mark(value),
     "check": lambda value: isinstance(value, str),
 }

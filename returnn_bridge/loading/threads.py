@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
+import time
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
@@ -14,58 +16,105 @@ from returnn_bridge.loading.failures import Failure
 from returnn_bridge.pipes.jobs import Job, Made
 
 
-def run_in_threads(
-    count: int, prefetch: int, job: Job, tasks: Iterable[range | Plan]
-) -> Generator[Made, None, None]:
-    """The threads run at most ``prefetch`` tasks each ahead; torchdata allows up to two."""
-    source = _Tasks(iter(tasks), count * prefetch)
+class Threads:
+    """They run at most ``prefetch`` tasks each ahead; torchdata allows up to two."""
 
-    def work(task: range | Plan | Failure) -> list[Made] | Failure:
-        if isinstance(task, Failure) or source.stopped:
-            return task if isinstance(task, Failure) else []
+    def __init__(self, count: int, prefetch: int):
+        self._count, self._prefetch = count, prefetch
+        self._activity = _Activity()
+
+    def run(self, job: Job, tasks: Iterable[range | Plan]) -> Generator[Made, None, None]:
+        source = _Tasks(iter(tasks), job, self._count * self._prefetch, self._activity)
+        torch_threads = torch.get_num_threads()
+        mapper = ParallelMapper(
+            source, source.work, self._count, method="thread", snapshot_frequency=0
+        )
         try:
-            return list(job.run(task))
-        except BaseException as error:  # even sys.exit() must not end a thread unnoticed
-            return Failure(error)
+            for result in mapper:
+                source.room.release()
+                # torchdata's threads set this to one, which would slow the training down.
+                if torch.get_num_threads() != torch_threads:
+                    torch.set_num_threads(torch_threads)
+                if result is None:
+                    return
+                if isinstance(result, Failure):
+                    raise result.error
+                yield from result
+        finally:
+            source.stop()
+            _join(mapper, self._count)
+            torch.set_num_threads(torch_threads)
 
-    torch_threads = torch.get_num_threads()
-    mapper = ParallelMapper(source, work, count, method="thread", snapshot_frequency=0)
-    try:
-        for result in mapper:
-            source.room.release()
-            # torchdata's threads set this to one, which would slow the training down.
-            if torch.get_num_threads() != torch_threads:
-                torch.set_num_threads(torch_threads)
-            if isinstance(result, Failure):
-                raise result.error
-            yield from result
-    finally:
-        source.stop()
-        del mapper  # joins the threads
-        torch.set_num_threads(torch_threads)
+    def wait_until_idle(self) -> None:
+        """A pass that was left early may still be reading a dataset that the next one resets."""
+        self._activity.wait()
+
+
+def _join(mapper: Any, count: int) -> None:
+    """torchdata's threads look for the end only ten times a second, unless they get an item."""
+    running = getattr(mapper._it, "_it", None)
+    if running is not None:
+        running._stop.set()
+        for number in range(count):
+            running._in_q.put((StopIteration(), -1 - number))
+            time.sleep(0.001)  # or one thread would take them all
+        running._shutdown()
+
+
+class _Activity:
+    """Counts the threads that are running the user's code."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._busy = 0
+
+    @contextlib.contextmanager
+    def busy(self) -> Iterator[None]:
+        with self._changed:
+            self._busy += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._busy -= 1
+                self._changed.notify_all()
+
+    def wait(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._busy)
 
 
 class _Tasks(BaseNode[Any]):
-    def __init__(self, tasks: Iterator[range | Plan], ahead: int):
+    """None follows the last task, since torchdata notices a StopIteration only after a pause."""
+
+    def __init__(self, tasks: Iterator[range | Plan], job: Job, ahead: int, activity: _Activity):
         super().__init__()
-        self._tasks = tasks
+        self._tasks, self._job, self._activity = tasks, job, activity
         self.room = threading.Semaphore(ahead)
-        self.stopped = False
+        self._is_stopped = False
 
     def stop(self) -> None:
-        self.stopped = True
+        self._is_stopped = True
         self.room.release()
 
-    def next(self) -> range | Plan | Failure:
+    def next(self) -> range | Plan | Failure | None:
         self.room.acquire()
-        if self.stopped:
-            raise StopIteration
-        try:
-            return next(self._tasks)
-        except StopIteration:
-            raise
-        except BaseException as error:
-            return Failure(error)
+        with self._activity.busy():
+            if self._is_stopped:
+                raise StopIteration
+            try:
+                return next(self._tasks, None)
+            except BaseException as error:
+                return Failure(error)
+
+    def work(self, task: range | Plan | Failure | None) -> list[Made] | Failure | None:
+        with self._activity.busy():
+            if task is None or isinstance(task, Failure) or self._is_stopped:
+                return task if isinstance(task, Failure) else None
+            try:
+                return list(self._job.run(task))
+            except BaseException as error:  # even sys.exit() must not end a thread unnoticed
+                return Failure(error)
 
     def get_state(self) -> dict[str, Any]:
         return {}

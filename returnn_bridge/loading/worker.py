@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, get_worker_info
 
 from returnn_bridge.core.errors import ConfigError
 from returnn_bridge.core.plan import Plan
 from returnn_bridge.loading import transport
 from returnn_bridge.loading.failures import Failure
+from returnn_bridge.loading.trail import Trail
+from returnn_bridge.pipes import values
 from returnn_bridge.pipes.chain import Chain
 from returnn_bridge.pipes.jobs import Job, Made
 from returnn_bridge.pipes.shared_file import FileAddress
@@ -42,8 +46,8 @@ class Worker(Dataset[Any]):
     ``start`` is the first assignment and the objects that later ones refer to by position.
     """
 
-    def __init__(self, start: Any):
-        self._start = start
+    def __init__(self, start: Any, trails: FileAddress):
+        self._start, self._trails = start, trails
         self._pass_number = -1
         self._job = Job(None)
 
@@ -53,18 +57,36 @@ class Worker(Dataset[Any]):
         try:
             if ticket.pass_number != self._pass_number:
                 self._begin(ticket)
-            for made in self._job.run(ticket.task):
+            for made in self._run(ticket.task):
                 results.append(made)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             results.append(Failure(error))
         try:
             packet = transport.send(results, ticket.slot)
+        except OSError:
+            raise
         except Exception as error:
             refusal = ConfigError(f"an item cannot leave its worker process ({error}); use threads")
             packet = transport.send([Failure(refusal)], ticket.slot)
         return packet, time.perf_counter() - began
 
+    @cached_property
+    def _trail(self) -> Trail:
+        info = get_worker_info()
+        return Trail(self._trails, 0 if info is None else info.id)
+
+    def _run(self, task: range | Plan) -> Iterator[Made]:
+        if isinstance(task, Plan):
+            yield from self._job.run(task)
+            return
+        is_batched = self._job.plan is not None and self._job.plan.batched
+        for part in [range(item, item + 1) for item in task] if is_batched else [task]:
+            self._trail.note_items(part)
+            yield from self._job.run(part)
+        self._trail.note_items(range(0))
+
     def _begin(self, ticket: Ticket) -> None:
+        values.watcher = self._trail.note_place
         assignment, known = self._start
         if ticket.assignment is not None:
             assignment = ticket.assignment.open(known)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from torch.utils.data import IterDataPipe, get_worker_info
+from torch.utils.data import IterDataPipe
 
 from returnn_bridge.core.checks import function, one_of
 from returnn_bridge.core.errors import ConfigError
@@ -93,7 +93,7 @@ class Pipe(
         return self
 
     def _own_ranks(self) -> tuple[int, int]:
-        in_worker = get_worker_info() is not None
+        in_worker = surroundings.streaming_worker() is not None
         return (in_worker and self._announced_ranks) or stock.ranks_of(self._chain)
 
     def __iter__(self) -> Iterator[Any]:
@@ -112,7 +112,7 @@ class Pipe(
                 self._running = None
 
     def _begin_pass(self) -> int:
-        if get_worker_info() is not None:
+        if surroundings.streaming_worker() is not None:
             epoch = self._passes.join_announced() if self._announced else None
             if epoch is not None:
                 return checked_epoch(epoch)
@@ -129,8 +129,9 @@ class Pipe(
     def __len__(self) -> int:
         """The items of the running pass, or else of the next. A TypeError unless planned."""
         rank, world_size = self._own_ranks()
+        lay_out = self._planner.sized if self._running is None else self._planner.peek
         epoch = self._running or checked_epoch(self._passes.upcoming())
-        return stock.count_items(self._planner.peek(epoch, world_size), rank, world_size)
+        return stock.count_items(lay_out(epoch, world_size), rank, world_size)
 
     def __bool__(self) -> bool:
         return True

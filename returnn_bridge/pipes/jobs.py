@@ -56,7 +56,8 @@ class Job:
             return Made(finish_batch(plan.read(), plan, self.finish, tally), tally, len(plan.index))
         skipped = Skipped() if self.skips else None
         rows, kept = _read_and_map(plan, self.local, skipped)
-        lost = len(kept) < len(plan)
+        lost = len(plan) - len(kept)
+        tally["filtered"] += lost - len(skipped or ())
         value = finish_batch(rows, plan.take(np.array(kept)), self.finish, tally) if kept else DROP
         return Made(value, tally, len(kept), skipped or (), kept if lost else None)
 
@@ -86,8 +87,7 @@ def run_on_block(stages: Sequence[Bound], plan: Plan, skipped: Skipped | None) -
     """Read a plan's rows and run value stages on them; the result is wholly in memory."""
     errors_before = len(skipped or ())
     rows, kept = _read_and_map(plan, stages, skipped)
-    intact = skipped is None and not any(bound.stage.drops for bound in stages)
-    block = in_memory(rows, plan.row_ids()[kept], plan.unit if intact else 1)
+    block = in_memory(rows, plan.row_ids()[kept], 1 if _filters(stages) else plan.unit)
     filtered = len(plan) - len(kept) - (len(skipped or ()) - errors_before)
     return block.counted(**plan.counts).counted(filtered=filtered)
 
@@ -99,10 +99,19 @@ def _read_and_map(
         rows, kept = plan.read() if stages else plan.read().load(), list(range(len(plan)))
     else:
         rows, kept = _read_what_can_be_read(plan, skipped)
-    if not stages or not kept:
-        return rows, kept
-    rows, left = map_samples(rows, plan.row_ids()[kept], stages, skipped)
-    return rows, [kept[position] for position in left]
+    if stages and kept:
+        rows, left = map_samples(rows, plan.row_ids()[kept], stages, skipped)
+        kept = [kept[position] for position in left]
+    if plan.unit > 1 and 0 < len(kept) < len(plan) and not _filters(stages):
+        # The views of a sample stay together, so a bad one takes the others with it.
+        units = np.array(kept) // plan.unit
+        whole = np.flatnonzero(np.bincount(units)[units] == plan.unit)
+        rows, kept = rows[whole].load(), [kept[position] for position in whole.tolist()]
+    return rows, kept
+
+
+def _filters(stages: Sequence[Bound]) -> bool:
+    return any(bound.stage.drops for bound in stages)
 
 
 def _read_what_can_be_read(plan: Plan, skipped: Skipped) -> tuple[Rows, list[int]]:

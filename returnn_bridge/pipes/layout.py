@@ -136,6 +136,11 @@ class _Placer:
                 f"{bound.stage.describe()} needs the whole epoch at once, but {obstacle}; "
                 "use data with random access, or set this in the dataset itself"
             )
+        if after is not None and self.layout.plan is not None and self.layout.plan.batched:
+            raise ConfigError(
+                f"{obstacle}, but the batches are cut before reading; batch with a budget, "
+                "or let the stage's length_keys() return ()"
+            )
         if after is not None:
             self._measure(obstacle)
             self._defer(replace(bound, stage=after))

@@ -20,6 +20,15 @@ class Planner:
             self._latest = (epoch, world_size), lay_out(self.chain, epoch, world_size)
         return self._latest[1]
 
+    def sized(self, epoch: int, world_size: int) -> Layout:
+        """As :meth:`peek`, or the TypeError that ``len()`` should raise."""
+        # A callback sets this attribute if it decides which rows an epoch has.
+        if getattr(self.chain.reset_callback, "chooses_rows", False):
+            raise TypeError("the length of this pipe is known only once its reset_callback has run")
+        layout = self.peek(epoch, world_size)
+        layout.whole_plan()
+        return layout
+
     def start(self, epoch: int, world_size: int) -> Layout:
         """Run the callbacks of a new pass, then plan it."""
         if not self.chain.is_fixed:

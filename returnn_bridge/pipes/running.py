@@ -110,9 +110,8 @@ class Reader:
         rows = made.rows
         if not self._splits:
             return Step(made.value, mark, rows, made.tally)
-        unit = plan.unit if made.kept is None else 1
-        remake = functools.partial(_part_of_batch, job, plan, item, made.kept, unit)
-        return Step(made.value, mark, rows, made.tally, rows // unit, remake)
+        remake = functools.partial(_part_of_batch, job, plan, item, made.kept)
+        return Step(made.value, mark, rows, made.tally, rows // plan.unit, remake)
 
     def _blocks(self, restart: Any) -> Iterator[Piece]:
         restarts: deque[Any] = deque()
@@ -131,9 +130,8 @@ class Reader:
         layout, plan = self.layout, self.job.plan
         origin = layout.chain.origin
         if isinstance(origin, Stream):
-            share = (0, 1) if origin.sharded else (self.rank, self.world_size)
             yield from stream_blocks(
-                origin, layout.origin_epoch, layout.chain.seed, *share, restart
+                origin, layout.origin_epoch, layout.chain.seed, self.rank, self.world_size, restart
             )
         elif plan is not None:
             size = max(plan.source.rows_per_read // plan.unit, 1) * plan.unit
@@ -184,8 +182,8 @@ def every_nth(plan: Plan, first: int, step: int) -> Plan:
 
 
 def _part_of_batch(
-    job: Job, plan: Plan, item: int, kept: list[int] | None, unit: int, begin: int, end: int
+    job: Job, plan: Plan, item: int, kept: list[int] | None, begin: int, end: int
 ) -> Made:
     batch = plan.batch_at(item)
     rows = np.arange(len(batch)) if kept is None else np.array(kept)
-    return job.batch(batch.take(rows[begin * unit : end * unit]))
+    return job.batch(batch.take(rows[begin * plan.unit : end * plan.unit]))

@@ -24,7 +24,8 @@ _packing = threading.local()
 class Parcel:
     """A pickle whose large arrays lie in a shared file."""
 
-    pickled: bytes
+    #: None if it is the last extent of the file.
+    pickled: bytes | None
     address: FileAddress | None = None
     extents: tuple[tuple[int, int], ...] = ()
 
@@ -33,17 +34,18 @@ class Parcel:
         if self.address is not None:
             memory = memoryview(self.address.map(mmap.ACCESS_COPY))
             buffers = [memory[begin:end] for begin, end in self.extents]
-        return _Unpickler(self.pickled, buffers, known).load()
+        pickled = bytes(buffers.pop()) if self.pickled is None else self.pickled
+        return _Unpickler(pickled, buffers, known).load()
 
 
 def pack(value: object, known: Sequence[object] = ()) -> tuple[Parcel, SharedFile | None]:
-    """A parcel, and the file to keep until it has been opened.
+    """A parcel of a few bytes, and the file to keep until it has been opened.
 
     Objects in ``known`` go by their position there, for a receiver that has its own copies.
     """
     pickled, buffers = _dump(value, known, share=True)
-    shared, extents = _store(buffers)
-    return Parcel(pickled, shared.address if shared else None, extents), shared
+    shared, extents = _store([*buffers, pickle.PickleBuffer(pickled)])
+    return Parcel(None, shared.address if shared else None, extents), shared
 
 
 class Shipment:

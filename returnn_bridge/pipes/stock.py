@@ -5,8 +5,6 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 
-from torch.utils.data import get_worker_info
-
 from returnn_bridge.core.errors import ConfigError
 from returnn_bridge.core.plan import Plan
 from returnn_bridge.pipes import surroundings
@@ -25,14 +23,14 @@ def ranks_of(chain: Chain) -> tuple[int, int]:
 
 
 def rank_plan(layout: Layout, rank: int, world_size: int) -> Plan | None:
-    if layout.plan is None:
-        return None
     chosen = layout.chain.sharding.uneven if layout.chain.sharding else None
     if layout.reason is not None and world_size > 1 and chosen not in (None, "keep"):
         raise ConfigError(
             f"shard(uneven={chosen!r}) needs a planned pipe, but {layout.reason}; "
             "use rb.Loader, whose ranks agree on their steps"
         )
+    if layout.plan is None:
+        return None
     # Samples are not steps yet, so there is nothing to even out unless the user asks.
     uneven = chosen or ("split" if layout.plan.batched and layout.reason is None else "keep")
     return deal(layout.plan, rank, world_size, uneven).plan
@@ -44,6 +42,8 @@ def count_items(layout: Layout, rank: int, world_size: int) -> int:
 
 
 def warn_about_ranks(chain: Chain) -> None:
+    if chain.sharding is not None:
+        surroundings.warn_if_group_is_missing(chain.sharding.world_size)
     if getattr(chain.origin, "sharded", False) or surroundings.resolve_ranks(None, None)[1] == 1:
         return
     if chain.sharding is None:
@@ -55,8 +55,8 @@ def warn_about_ranks(chain: Chain) -> None:
 
 def own_steps(layout: Layout, rank: int, world_size: int, mark: Mark = START) -> Iterator[Step]:
     """The steps of this rank and, inside a DataLoader, of this worker."""
-    info = get_worker_info()
-    worker, workers = (0, 1) if info is None else (info.id, info.num_workers)
+    info = surroundings.streaming_worker()
+    worker, workers = info or (0, 1)
     if (workers > 1 or world_size > 1) and surroundings.sharded_by_consumer():
         if world_size > 1:
             raise ConfigError(
@@ -64,7 +64,14 @@ def own_steps(layout: Layout, rank: int, world_size: int, mark: Mark = START) ->
                 "lose data; remove the sharding_filter"
             )
         worker, workers = 0, 1
-    plan = rank_plan(layout, rank, world_size)
+    plan, sharding = rank_plan(layout, rank, world_size), layout.chain.sharding
+    may_differ = layout.reason is not None and world_size > 1 and layout.chain.batched
+    if may_differ and sharding is not None and sharding.uneven is None and not worker:
+        warnings.warn(
+            f"ranks may take unequally many steps, since {layout.reason}; use rb.Loader, whose "
+            "ranks agree on their steps, or accept it with .shard(uneven='keep')",
+            stacklevel=2,
+        )
     if plan is not None:
         own = every_nth(plan, worker, workers)
         return Reader(layout, own, rank * workers + worker).steps(mark)

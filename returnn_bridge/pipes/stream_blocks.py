@@ -22,17 +22,16 @@ _BLOCK_ROWS = 64
 def stream_blocks(
     stream: Stream, epoch: int, seed: int, rank: int, world_size: int, restart: Any
 ) -> Iterator[tuple[Any, Plan]]:
-    """Every ``world_size``-th item from ``rank`` on; each block comes with its restart."""
+    """This rank's share of the items; each block comes with its restart."""
     position, saved = restart or (0, None)
-    if position:
-        items = stream.resume(epoch, seed, position, saved and copy.deepcopy(saved["own"]))
-    else:
-        items = stream.items(epoch, seed)
-    size = _BLOCK_ROWS * world_size
+    items = _opened(stream, epoch, seed, position, saved)
+    first, stride = (0, 1) if stream.sharded else (rank, world_size)
+    size = _BLOCK_ROWS * stride
     while True:
-        samples, read = _take(stream, items, position, size, rank, world_size)
+        samples, read = _take(stream, items, position, size, first, stride)
         if samples:
-            ids = position + rank + world_size * np.arange(len(samples))
+            # The ranks of a sharded stream count alike, and must not draw alike.
+            ids = rank + world_size * (position // stride + np.arange(len(samples)))
             yield [position, saved], in_memory(Rows.from_samples(samples), ids)
         if read < size:
             return
@@ -40,20 +39,35 @@ def stream_blocks(
         saved = None if state is None else {"own": copy.deepcopy(state)}
 
 
+def _opened(stream: Stream, epoch: int, seed: int, position: int, saved: Any) -> Iterator[Any]:
+    try:
+        if not position:
+            return stream.items(epoch, seed)
+        return stream.resume(epoch, seed, position, saved and copy.deepcopy(saved["own"]))
+    except Error:
+        raise
+    except Exception as error:
+        place = f"resuming at item {position}" if position else "item 0"
+        raise _failure(stream, error, place) from error
+
+
+def _failure(stream: Stream, error: Exception, place: str) -> DataError:
+    return DataError(f"{stream.describe()} raised {type(error).__name__}: {error}", place=place)
+
+
 def _take(
-    stream: Stream, items: Iterator[Any], position: int, size: int, rank: int, world_size: int
+    stream: Stream, items: Iterator[Any], position: int, size: int, first: int, stride: int
 ) -> tuple[list[Sample], int]:
     samples, read = [], 0
     try:
         for item in itertools.islice(items, size):
-            if read % world_size == rank:
+            if read % stride == first:
                 samples.append(_detached(as_sample(item, position + read)))
             read += 1
     except Error:
         raise
     except Exception as error:
-        cause = f"{stream.describe()} raised {type(error).__name__}: {error}"
-        raise DataError(cause, place=f"item {position + read}") from error
+        raise _failure(stream, error, f"item {position + read}") from error
     return samples, read
 
 

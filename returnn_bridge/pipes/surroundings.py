@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import os
+import warnings
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
-from torch.utils.data import IterDataPipe, get_worker_info
+from torch.utils.data import IterableDataset, IterDataPipe, get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 
 from returnn_bridge.core.checks import whole_number
@@ -23,7 +25,11 @@ def is_distributed() -> bool:
 def resolve_ranks(rank: int | None, world_size: int | None, group: Any = None) -> tuple[int, int]:
     """The given rank and world size, or else those of ``torch.distributed``."""
     if rank is None and world_size is None:
-        return (dist.get_rank(group), dist.get_world_size(group)) if is_distributed() else (0, 1)
+        if not is_distributed():
+            return 0, 1
+        if dist.get_rank(group) < 0:
+            raise ConfigError(f"rank {dist.get_rank()} is not in the given group; pass its own")
+        return dist.get_rank(group), dist.get_world_size(group)
     if rank is None and world_size == 1:
         return 0, 1
     if rank is None or world_size is None:
@@ -32,6 +38,28 @@ def resolve_ranks(rank: int | None, world_size: int | None, group: Any = None) -
     if rank >= world_size:
         raise ConfigError(f"rank={rank} must be below world_size={world_size}")
     return rank, world_size
+
+
+def warn_if_group_is_missing(world_size: int | None) -> None:
+    """For a pass that leaves its ranks to ``torch.distributed``, under a launcher like torchrun."""
+    launched = os.environ.get("WORLD_SIZE", "")
+    if world_size is None and launched.isdecimal() and int(launched) > 1 and not is_distributed():
+        warnings.warn(
+            f"WORLD_SIZE is {launched}, but torch.distributed is not initialised, so every rank "
+            "gets the same data; call init_process_group first, or give rank and world_size",
+            stacklevel=3,
+        )
+
+
+def streaming_worker() -> tuple[int, int] | None:
+    """Number and count of the DataLoader workers that each iterate a copy of the caller.
+
+    None also in a worker that is asked for single items: a pipe that it iterates is all its own.
+    """
+    info = get_worker_info()
+    if info is None or not isinstance(info.dataset, IterableDataset):
+        return None
+    return info.id, info.num_workers
 
 
 def in_loader_worker() -> bool:

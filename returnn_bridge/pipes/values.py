@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 
 #: The column of what a map returned in place of a dict.
 BARE = "<value>"
+
+#: Set in a worker process: told where a user's function is about to run, and then "".
+watcher: Callable[[str], None] | None = None
 
 
 class Skipped(list[str]):
@@ -113,6 +116,8 @@ def _lengths(sample: Sample) -> dict[str, int]:
 
 
 def _process(bound: Bound, item: Any, seed: int | None, place: str) -> Any:
+    if watcher is not None:
+        watcher(place)
     try:
         return bound.stage.process(
             item, None if seed is None else seeds.seeded(seed), bound.context
@@ -125,3 +130,6 @@ def _process(bound: Bound, item: Any, seed: int | None, place: str) -> Any:
     except Exception as error:
         cause = f"{bound.stage.describe()} raised {type(error).__name__}: {error}"
         raise DataError(cause, place=place) from error
+    finally:
+        if watcher is not None:
+            watcher("")

@@ -70,7 +70,7 @@ def over_windows(
         result = stage.apply(plan, context)
         waiting, note = np.zeros(0, np.int64), 0
         if isinstance(result, Unfinished) and not context.final:
-            result, waiting, note = result.done, result.held, result.note
+            result, waiting, note = result.done, result.held, int(result.note)
         done = checked_result(stage, result, plan)
         tally.update(done.counts)
         yield Piece(replace(done, counts={}), restart, produced)

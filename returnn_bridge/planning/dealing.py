@@ -27,8 +27,8 @@ class Deal:
     reached: IntArray
 
     @property
-    def most_steps(self) -> int:
-        """The steps of the rank that has the most."""
+    def epoch_steps(self) -> int:
+        """The steps after which the epoch ends; under "keep", this rank may have fewer."""
         return (len(self.reached) - 1) * (1 if self.plan.batched else self.plan.unit)
 
     def rows_used(self, steps: int) -> int | None:
@@ -50,7 +50,8 @@ def deal(plan: Plan, rank: int, world_size: int, uneven: str) -> Deal:
     whole = plan.batch(bounds) if plan.batched else plan
     own = whole.take_groups(order[rank::world_size])
     own = own.counted(repeated=max(surplus, 0), dropped=max(-surplus, 0))
-    return Deal(own, np.append(bounds[:-1:world_size], len(plan)))
+    steps = -(-len(order) // world_size)
+    return Deal(own, np.append(bounds[: steps * world_size : world_size], len(plan)))
 
 
 def even_out(bounds: IntArray, world_size: int, uneven: str) -> tuple[IntArray, IntArray]:

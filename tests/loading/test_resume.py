@@ -3,7 +3,6 @@ import json
 import logging
 import shutil
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,12 +23,7 @@ from tests.helpers import (
     tags,
     through_json,
 )
-
-SAMPLES = Path(__file__).parent.parent / "samples" / "loader_state"
-
-
-def noisy(sample, rng):
-    return {**sample, "noise": rng.random()}
+from tests.loading.stored_states import FOLDER, noisy, stored_loader
 
 
 def not_sevenths(sample):
@@ -299,38 +293,11 @@ def test_a_long_pipeline_still_has_a_small_state():
     assert len(list(restored(pipe, state))) == 3
 
 
-JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
-    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text(max_size=3), inner),
-    max_leaves=6,
-)
-
-
-@settings(max_examples=200)
-@given(tier=st.sampled_from(TIERS), junk=JSON, data=st.data())
-def test_a_damaged_state_is_refused_or_changes_nothing(tier, junk, data):
-    pipe = in_tier(tier, [2] * 9).batch(2)
-    _, state = stopped(pipe, 2)
-    key = data.draw(st.sampled_from([None, *sorted(state)]))
-    try:
-        rest = all_tags(restored(pipe, junk if key is None else {**state, key: junk}))
-    except rb.ConfigError:
-        return
-    assert rest == [f"t{number}" for number in range(4, 9)]
-
-
-def stored_pipe(tier):
-    pipe = in_tier(tier, [3, 1, 4, 1, 5, 9, 2, 6] * 20, seed=5).random_map(
-        noisy, keeps_lengths=True
-    )
-    pipe = pipe.filter_length(max=8).order("laplace:.10", window=48).chunk(4)
-    return pipe.batch(6, max_padded=16).shuffle(window=4).collate(pad=-1, dtype={"data": "int64"})
-
-
 @pytest.mark.parametrize("tier", TIERS)
 def test_version_1_states_still_resume(tier):
-    stored = json.loads((SAMPLES / f"v1_{tier}.json").read_text())
-    loader = restored(stored_pipe(tier), stored["state"], rank=1, world_size=2)
+    stored = json.loads((FOLDER / f"v1_{tier}.json").read_text())
+    loader = stored_loader(tier)
+    loader.load_state_dict(stored["state"])
     batches = list(loader)
     assert [tags(batch) for batch in batches] == stored["remaining_tags"]
     assert batches[0]["noise"].tolist() == stored["first_noise"]

@@ -1,0 +1,97 @@
+"""torch's running worker processes: waiting for them, and saying what became of one that died.
+
+All use of the private parts of torch's iterator is here.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import weakref
+from typing import Any
+
+from torch.utils.data._utils import signal_handling
+
+from returnn_bridge.core.plan import Plan
+from returnn_bridge.loading.failures import WorkerLost
+from returnn_bridge.loading.trail import Trail
+from returnn_bridge.pipes.shared_file import SharedFile
+
+_MOST_NAMES = 32
+
+
+class Crew:
+    """The workers behind a DataLoader's iterator. They end when this object does."""
+
+    def __init__(self, iterator: Any, trails: SharedFile):
+        self._iterator, self.trails = iterator, trails
+        self._watch(False)
+        # In a collection of cycles, torch's queues would close before the workers are told.
+        self.dismiss = weakref.finalize(self, _shut_down, iterator, os.getpid())
+
+    @property
+    def is_whole(self) -> bool:
+        return all(worker.is_alive() for worker in self._iterator._workers)
+
+    def next_result(self, plan: Plan | None) -> Any:
+        """None after the last. ``plan`` is what the workers read, for naming sequences."""
+        try:
+            try:
+                self._watch(True)
+                if self.is_whole:
+                    return next(self._iterator, None)
+            finally:
+                self._watch(False)
+        except RuntimeError as error:
+            if self.is_whole and "timed out" not in str(error):
+                raise  # from worker_init_fn
+            raise WorkerLost(self._report(plan)) from error
+        raise WorkerLost(self._report(plan))
+
+    def _watch(self, is_on: bool) -> None:
+        """torch's signal handler raises wherever the main thread is, even within a training step.
+
+        So it knows of these workers only while we wait for them.
+        """
+        iterator = self._iterator
+        if is_on and not iterator._worker_pids_set:
+            signal_handling._set_worker_pids(id(iterator), tuple(w.pid for w in iterator._workers))
+        if not is_on and iterator._worker_pids_set:
+            signal_handling._remove_worker_pids(id(iterator))
+        iterator._worker_pids_set = is_on
+
+    def _report(self, plan: Plan | None) -> str:
+        codes = dict(enumerate(worker.exitcode for worker in self._iterator._workers))
+        dead = {number: code for number, code in codes.items() if code is not None}
+        return "; ".join(
+            f"worker {number} {_fate(code, self._iterator._timeout)} "
+            + _occupation(Trail(self.trails.address, number), plan)
+            for number, code in (dead or codes).items()
+        )
+
+
+def _shut_down(iterator: Any, owner: int) -> None:
+    if os.getpid() == owner:
+        iterator._shutdown_workers()
+
+
+def _fate(exit_code: int | None, timeout: float) -> str:
+    if exit_code is None:
+        return f"gave no result within timeout={timeout:g}"
+    if exit_code >= 0:
+        return f"exited with status {exit_code}"
+    hint = ", as happens when memory runs out," if exit_code == -signal.SIGKILL else ""
+    return f"was killed by signal {-exit_code} ({signal.strsignal(-exit_code)}){hint}"
+
+
+def _occupation(trail: Trail, plan: Plan | None) -> str:
+    if trail.place:
+        return f"while a function ran on {trail.place}"
+    if plan is None or not trail.items:
+        return "between two tasks"
+    rows = plan.slice_items(trail.items.start, trail.items.stop)
+    shown, more = rows.take(slice(_MOST_NAMES)), " and more" * (len(rows) > _MOST_NAMES)
+    # Finding tags may mean reading, and reading may be what killed the worker.
+    if rows.source.declares_fields:
+        return f"while reading the sequences {shown.tags().tolist()}{more}"
+    return f"while reading the positions {shown.index.tolist()}{more}"
