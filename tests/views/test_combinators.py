@@ -173,8 +173,11 @@ def test_wrapped_callable_and_the_training_thread_do_not_share_torch_draws():
     assert trained == [torch.rand(1), torch.rand(1)]
 
 
+def test_wrap_on_a_photo(photo):
+    np.testing.assert_array_equal(run(T.Wrap(ImageOps.flip), photo)["image"], photo[::-1])
+
+
 def test_wrap_hands_over_pillow_or_tensor_and_treats_several_keys_alike():
-    np.testing.assert_array_equal(run(T.Wrap(ImageOps.flip), NOISE)["image"], NOISE[::-1])
     planes = run(T.Compose(T.ToImage(), T.Wrap(lambda x: x.flip(-1))), NOISE)["image"]
     np.testing.assert_allclose(planes.transpose(1, 2, 0), NOISE[:, ::-1] / 255, atol=1e-6)
     turn = T.Wrap(lambda x: Image.Image.rotate(x, random.uniform(9, 99)), source=["image", "b"])

@@ -48,6 +48,17 @@ def test_blocks_are_rectangles_of_the_given_ranges():
     assert len(targets) > 4 and all(24 <= rows * columns <= 49 for rows, columns in targets)
 
 
+def test_context_and_targets_lie_on_the_grid_of_a_photo(photo):
+    result = run(T.ContextTargetsMask(), photo)
+    rows, columns = photo.shape[0] // 16, photo.shape[1] // 16
+    for target in result["masks_target"]:
+        down, across = np.unravel_index(target, (rows, columns))
+        assert len(target) == (np.ptp(down) + 1) * (np.ptp(across) + 1)
+        assert 0.13 < len(target) / (rows * columns) < 0.22
+        assert set(target).isdisjoint(result["mask_context"])
+    assert result["mask_context"].max() < rows * columns and result["image"] is photo
+
+
 def test_min_keep_is_enforced_or_refused():
     rng = np.random.default_rng(0)
     for _ in range(20):

@@ -177,7 +177,7 @@ def test_jitter_records_disabled_parts_as_neutral():
     assert 0.5 <= record["contrast"] <= 0.6
 
 
-@pytest.mark.parametrize("kernel, radius", [(None, 12), (23, 11), ((3, 5), (1, 2))])
+@pytest.mark.parametrize("kernel, radius", [(None, 12), (23, 11), ((3, 5), (2, 1))])
 def test_blur(photo, kernel, radius):
     result = run(T.GaussianBlur(kernel), photo)
     sigma = result["GaussianBlur"]["sigma"]

@@ -15,7 +15,8 @@ from returnn_bridge.core.types import TAG, Array
 from returnn_bridge.pipes.functions import Map
 from returnn_bridge.pipes.methods.base import Chainable
 from returnn_bridge.planning.naming import Drop, Rename, WithIndex
-from returnn_bridge.planning.views import SAMPLE, SHARES, BalanceClasses, Subset, Views
+from returnn_bridge.planning.sampling import SHARES, BalanceClasses, Subset
+from returnn_bridge.planning.views import SAMPLE, Views
 
 if TYPE_CHECKING:
     from returnn_bridge.pipes.datapipe import Pipe

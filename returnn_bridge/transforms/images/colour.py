@@ -212,7 +212,10 @@ class RandomChannelPermutation(ImageTransform):
 
 @dataclass
 class GaussianBlur(ImageTransform):
-    """With a uniform ``sigma``. Without ``kernel_size``, the kernel is as wide as sigma needs."""
+    """With a uniform ``sigma``. Without ``kernel_size``, the kernel is as wide as sigma needs.
+
+    Two sizes are ``(width, height)``, as in torchvision.
+    """
 
     kernel_size: int | Sequence[int] | None = None
     sigma: float | settings.Range = (0.1, 2.0)
@@ -233,7 +236,7 @@ class GaussianBlur(ImageTransform):
     def apply(self, image: Array, drawn: Drawn, position: int) -> Array:
         # Weights further out are below what the dtype resolves, and would only cost time.
         reach = math.ceil(drawn["sigma"] * (3 if image.dtype == np.uint8 else 5))
-        height, width = (min(side, 2 * reach + 1) for side in self.widest)
+        width, height = (min(side, 2 * reach + 1) for side in self.widest)
         blurred = opencv().GaussianBlur(for_opencv(image), (width, height), drawn["sigma"])
         return np.asarray(blurred, image.dtype)
 
