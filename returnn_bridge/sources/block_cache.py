@@ -9,7 +9,7 @@ import threading
 import uuid
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -84,10 +84,14 @@ class BlockCache:
                     yield Block(key[0], columns, lease)
             pending = missing
 
-    def served(self, rows: int) -> None:
-        """Count delivered rows, and warn once if far more have been decoded again for them."""
-        local = self._local.get()
-        local.rows_served += rows if local.blocks_again else 0
+    def served(self, rows: Mapping[int, Sized], names: Sequence[str]) -> None:
+        """Count each block's delivered rows; warn once if far more were decoded again for them."""
+        local, offsets = self._local.get(), self.store.offsets
+        if shared := local.shared_for(tuple(names)):
+            for block, own in rows.items():
+                if shared.add_served(block, len(own)) == offsets[block + 1] - offsets[block]:
+                    shared.retire(_file_name((block, tuple(names))))
+        local.rows_served += sum(map(len, rows.values())) if local.blocks_again else 0
         if (
             local.blocks_again >= 8
             and local.rows_again > 8 * local.rows_served
@@ -132,7 +136,7 @@ class _Blocks:
 
     def held(self, key: Key, lease: Lease) -> Columns | None:
         with self.guard:
-            shared = self.shared_for(key)
+            shared = self.shared_for(key[1])
             mapping = shared.pin(_file_name(key), lease) if shared else None
             entry = self.entries.get(key)
             if entry is not None and (entry.mapping is None or entry.mapping is mapping):
@@ -147,7 +151,7 @@ class _Blocks:
         return self.decoded(key, lease, wait=False)
 
     def decoded(self, key: Key, lease: Lease, wait: bool = True) -> Columns | None:
-        shared, lock = self.shared_for(key), self.decoding[key[0] % _THREAD_LOCKS]
+        shared, lock = self.shared_for(key[1]), self.decoding[key[0] % _THREAD_LOCKS]
         if not lock.acquire(wait):
             return None
         with ExitStack() as stack:
@@ -170,9 +174,9 @@ class _Blocks:
             self.seen.add(key)
         return table
 
-    def shared_for(self, key: Key) -> SharedBlocks | None:
+    def shared_for(self, names: Sequence[str]) -> SharedBlocks | None:
         store = self.store
-        size = sum(store.column_bytes[name] for name in key[1]) // (len(store.offsets) - 1)
+        size = sum(store.column_bytes[name] for name in names) // (len(store.offsets) - 1)
         if not store.compressed or size < _SHARE_FROM_BYTES:
             return None
         with self.guard:

@@ -19,6 +19,7 @@ from returnn_bridge.core.fingerprints import digest
 from returnn_bridge.core.local import ProcessLocal
 from returnn_bridge.core.source import Source
 from returnn_bridge.sources.arrow_columns import field_of
+from returnn_bridge.sources.parquet_blobs import read_blobs
 from returnn_bridge.sources.table_options import table_source
 from returnn_bridge.sources.table_store import FileStore, Layout
 
@@ -74,7 +75,12 @@ class ParquetStore(FileStore):
 
     def _decode(self, file: int, number: int, names: Sequence[str]) -> pa.Table:
         with self._open(file) as reader:
-            return reader.read_row_group(number, list(names), use_threads=False)
+            blobs = read_blobs(self.files[file], reader, number, names)
+            rest = [name for name in names if name not in blobs]
+            table = reader.read_row_group(number, rest, use_threads=False)
+        for name, values in blobs.items():
+            table = table.append_column(name, values)
+        return table
 
     def _file_digest(self, file: int) -> str:
         if len(self.files) <= 16:

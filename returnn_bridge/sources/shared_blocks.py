@@ -28,6 +28,8 @@ log = logging.getLogger("returnn_bridge")
 _PREFIX = "returnn_bridge-blocks-"
 _IN_MEMORY = Path("/dev/shm")
 _LOCKS = 1024
+# A file's modification time tells when it was last used.
+_RETIRED = 0
 
 
 class Lease:
@@ -117,6 +119,22 @@ class SharedBlocks:
             for entry in [draft, *self.folder.glob("*.arrows")]:
                 entry.unlink(missing_ok=True)
 
+    def add_served(self, block: int, rows: int) -> int:
+        """Count rows of a block as delivered, and say how many all processes have delivered."""
+        try:
+            with open(os.open(self.folder / "served.lock", os.O_CREAT | os.O_RDWR), "rb") as file:
+                _lock(file.fileno(), wait=True)
+                total = rows + int.from_bytes(os.pread(file.fileno(), 8, 8 * block), "little")
+                os.pwrite(file.fileno(), total.to_bytes(8, "little"), 8 * block)
+        except OSError:
+            return 0
+        return total
+
+    def retire(self, name: str) -> None:
+        """Let the next block have this one's file even if there is room, unless it is reused."""
+        with suppress(OSError):
+            os.utime(self._path(name), ns=(_RETIRED, _RETIRED))
+
     def mapped_addresses(self) -> set[int]:
         """Where the files are mapped that still exist, as far as this process has seen."""
         return {mapping.address for mapping in self._mappings.values()}
@@ -139,16 +157,17 @@ class SharedBlocks:
         files = sorted(self._files(), key=lambda file: file[0].st_mtime_ns)
         excess = needed + sum(status.st_size for status, _ in files) - self.limit
         for status, path in files:
-            if excess <= 0 or path.suffix != ".arrows":
+            is_spare = status.st_mtime_ns == _RETIRED and not draft.exists()
+            if (excess <= 0 and not is_spare) or path.suffix != ".arrows":
                 continue
-            excess -= status.st_size
             with suppress(FileNotFoundError), path.open("rb") as file:
                 # Fresh pages cost several times what it takes to fill used ones.
                 fits = not draft.exists() and status.st_size <= 1.25 * needed
                 if fits and _lock(file.fileno(), wait=False) and _is_at(file.fileno(), path):
                     path.rename(draft)
-                else:
+                elif excess > 0:
                     path.unlink()
+            excess -= status.st_size
 
     def _files(self) -> list[tuple[os.stat_result, Path]]:
         files = []

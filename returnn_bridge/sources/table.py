@@ -146,7 +146,7 @@ class TableSource(Source):
                     part = part.load() if is_much or self.store.mapped else block.lend(part)
                 parts[name].append(part)
             places.append(own)
-        self._cache.served(len(index))
+        self._cache.served(groups, names)
         if len(places) == 1:
             return {name: part[0] for name, part in parts.items()}
         order = inverse(np.concatenate(places))

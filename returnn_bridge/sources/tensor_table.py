@@ -34,6 +34,7 @@ DTYPES = (
 # A row's kind is its dtype's place in DTYPES, or one of these.
 _NOT_STORED, _BAD = -1, -2
 _MAX_AXES = 32
+_MAX_ELEMENT_BITS = 40
 
 
 def tensor_names(store: TableStore) -> list[str]:
@@ -158,7 +159,7 @@ class TensorSource(WrapperSource):
         if kind >= 0:
             cause += f", which need {_dtype(kind).itemsize * math.prod(shape)} bytes"
         else:
-            cause += f"; it needs sizes of at least 0 and one of the dtypes {', '.join(DTYPES)}"
+            cause += f"; it needs a possible shape and one of the dtypes {', '.join(DTYPES)}"
         return self.store.error(row, cause)
 
 
@@ -234,7 +235,9 @@ def _shapes_and_kinds(sizes: pa.Array, dtypes: pa.Array) -> tuple[IntArray, IntA
     kinds[pc.equal(names, "").to_numpy(zero_copy_only=False) & (axes == 0)] = _NOT_STORED
     owners = np.repeat(np.arange(len(axes)), axes)
     kinds[owners[flat < 0]] = _BAD
-    kinds[axes > _MAX_AXES] = _BAD
+    # NumPy refuses such a shape even where one size is 0.
+    bits = np.bincount(owners, np.log2(flat.clip(1)), len(axes))
+    kinds[(axes > _MAX_AXES) | (bits > _MAX_ELEMENT_BITS)] = _BAD
     good = kinds >= 0
     width = int(axes[good].max(initial=1))
     shapes = np.full(len(axes) * width, -1, np.int64)

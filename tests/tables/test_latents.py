@@ -5,6 +5,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -12,6 +13,7 @@ import torch
 import returnn_bridge as rb
 from returnn_bridge.transforms.embeddings import DropEmbedding, PadEmbedding
 from returnn_bridge.writing import write_parquet, write_tensor_parquet
+from tests.helpers import ROOT
 from tests.tables.helpers import decoded_blocks, tags, write_triples
 
 
@@ -61,6 +63,37 @@ def test_batches_keep_the_stored_dtype(tmp_path, name):
         assert batch["vae_latent"].tolist() == [r["vae_latent"].tolist() for r in rows[::-1]]
 
 
+@pytest.mark.parametrize("version", ["1.0", "2.0"])
+@pytest.mark.parametrize("dictionary", [False, True])
+def test_large_values_in_every_kind_of_page(tmp_path, version, dictionary):
+    rng = np.random.default_rng(0)
+    noise, smooth = [rng.bytes(50_000 + n) for n in range(11)], [b"ab" * 30_001, b"c" * 90_000]
+    columns = {
+        "noise": noise,  # stored as it is
+        "repeats": [smooth[0]] * 9 + [b"", smooth[1] * 3],
+        "gaps": [*noise[:10], None],
+        "required": [smooth[n % 2] + bytes([n]) for n in range(11)],
+    }
+    schema = pa.schema([pa.field(key, pa.binary(), key != "required") for key in columns])
+    options = {"data_page_version": version, "use_dictionary": dictionary, "compression": "zstd"}
+    table = pa.table(columns, schema)
+    pq.write_table(table, tmp_path / "a.parquet", write_page_checksum=True, **options)
+    pq.write_table(table, tmp_path / "b.parquet", write_batch_size=1, data_page_size=1, **options)
+    samples = list(rb.open_source(tmp_path))
+    assert all([sample[key] for sample in samples] == 2 * columns[key] for key in columns)
+    content = bytearray((tmp_path / "a.parquet").read_bytes())
+    content[content.index(noise[0][100:120])] ^= 1
+    (tmp_path / "a.parquet").write_bytes(content)
+    with pytest.raises(rb.DataError, match="a.parquet: row group 0: .*CRC"):
+        rb.open_source(tmp_path)[0]
+
+
+def test_a_folder_of_the_first_release_opens():
+    samples = list(rb.open_source(ROOT / "tests/samples/latents-1"))
+    assert [(sample["id"], sample["caption"]) for sample in samples][2] == ("clip2", "caption 2")
+    np.testing.assert_array_equal(samples[2]["vae_latent"], row(2)["vae_latent"], strict=True)
+
+
 def test_optional_scalar_and_empty_tensors(tmp_path):
     values = [np.ones((2, 2), np.float32), None, np.array(7, np.float32), np.ones((0, 2), np.int8)]
     source = rb.open_source(write_triples(tmp_path / "a.parquet", [{"x": v} for v in values]))
@@ -79,6 +112,7 @@ def test_optional_scalar_and_empty_tensors(tmp_path):
         (b"\0" * 8, [-1], "float32"),
         (b"\0" * 8, [1], "object"),
         (b"\0" * 8, [2**62, 4, 2], "float32"),
+        (b"", [0, 2**62, 2**62], "float32"),
         (None, [2], "float32"),
         (b"\0" * 8, [2, None], "float32"),
     ],
@@ -223,11 +257,41 @@ def test_forked_workers_use_what_planning_has_decoded(tmp_path, decodings):
     assert sorted(decodings()) == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize(("files", "workers", "ranks"), [(24, 2, 2), (2, 3, 1)])
-def test_workers_and_ranks_decode_each_group_about_once(tmp_path, decodings, files, workers, ranks):
+def test_sequence_parallel_ranks_get_the_same_samples_and_all_the_same_steps(folder):
+    pipe = rb.pipe(folder, negative_prompt="skip").shuffle(window=6).map(PadEmbedding(2))
+    pipe = pipe.random_map(DropEmbedding(0.5)).batch(2).collate()
+    seen = [
+        [
+            (batch["id"].tolist(), batch["text_embedding"].tolist())
+            for batch in rb.Loader(pipe, rank=rank, world_size=8, ranks_per_replica=2)
+        ]
+        for rank in range(8)
+    ]
+    assert seen[::2] == seen[1::2] and [*map(len, seen)] == [2] * 8
+    ids = [name for batches in seen[::2] for names, _ in batches for name in names]
+    assert sorted(ids) == sorted(f"clip{n}" for n in range(1, 12))
+
+
+@pytest.mark.parametrize(("files", "ranks"), [(8, 4), (25, 4)])
+def test_ranks_share_only_the_groups_where_they_meet(tmp_path, files, ranks):
+    samples = ({"x": np.ones(1), "file": n // 16} for n in range(files * 16))
+    write_tensor_parquet(samples, tmp_path, rows_per_file=16)
+    pipe = rb.pipe(tmp_path).shuffle(window=64).batch(4)
+    loaders = [rb.Loader(pipe, rank=rank, world_size=ranks) for rank in range(ranks)]
+    touched = [{sample["file"] for batch in loader for sample in batch} for loader in loaders]
+    assert files <= sum(map(len, touched)) < files + ranks
+
+
+@pytest.mark.parametrize(
+    ("files", "workers", "ranks", "limit"),
+    [(24, 2, 2, 3 << 20), (2, 3, 1, 3 << 20), (24, 2, 1, None)],
+)
+def test_workers_and_ranks_decode_each_group_about_once(
+    tmp_path, decodings, files, workers, ranks, limit
+):
+    """A group has half a MiB. However much room there is, a finished one makes way for the next."""
     samples = ({"x": np.full((4, 2048), n, np.int32)} for n in range(files * 16))
     write_tensor_parquet(samples, tmp_path / "out", rows_per_file=16)
-    limit = 3 << 20  # five groups
     pipe = rb.pipe(tmp_path / "out", cache_bytes=limit).shuffle(window=32).batch(4).collate()
     before, seen, most = len(decodings()), [], 0
     for rank in range(ranks):
@@ -246,4 +310,4 @@ def test_workers_and_ranks_decode_each_group_about_once(tmp_path, decodings, fil
         assert not shared_folders()
     assert sorted(seen) == sorted(f"seq-{n}" for n in range(files * 16))
     assert files <= len(decodings()) - before <= 1.25 * files
-    assert 0 < most <= limit + workers * (1 << 19)
+    assert 0 < most <= (limit or 3 << 20) + workers * (1 << 19)
