@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,7 @@ class BatchByShape(Stage):
     """Each combination of the keys' shapes is a bucket, and a full bucket is a batch at once.
 
     Where the source knows them, these are the stored shapes, whatever a map makes of the values.
+    A key that holds one number or text a row counts by its value.
     """
 
     size: int
@@ -39,7 +41,7 @@ class BatchByShape(Stage):
         return self.keys
 
     def can_plan(self, plan: Plan) -> bool:
-        return all(_stored_shapes(plan, key) is not None for key in self.keys)
+        return all(_is_label(plan, k) or _stored_shapes(plan, k) is not None for k in self.keys)
 
     @property
     def window_size(self) -> int:
@@ -67,6 +69,11 @@ class BatchByShape(Stage):
         return done if context.final else Unfinished(done, waiting)
 
 
+def _is_label(plan: Plan, key: str) -> bool:
+    field = plan.source.fields.get(key) if plan.source.declares_fields else None
+    return field is not None and not field.is_sequence and field.dtype != "object"
+
+
 def _stored_shapes(plan: Plan, key: str) -> IntArray | None:
     source = plan.source
     shapes = source.shapes(key)
@@ -87,6 +94,12 @@ def _shapes(plan: Plan, key: str) -> IntArray:
     column = plan.column(key)
     if isinstance(column, Ragged):
         return column.lengths[:, None]
-    found = [None if v is ABSENT else getattr(v, "shape", ()) for v in values_of(column)]
-    numbers = {shape: number for number, shape in enumerate(dict.fromkeys(found))}
-    return np.array([[numbers[shape]] for shape in found])
+    found = [_bucket_of(value) for value in values_of(column)]
+    numbers = {bucket: number for number, bucket in enumerate(dict.fromkeys(found))}
+    return np.array([[numbers[bucket]] for bucket in found])
+
+
+def _bucket_of(value: Any) -> Hashable:
+    if isinstance(value, str | int | float | np.generic):
+        return value
+    return None if value is ABSENT else getattr(value, "shape", ())

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import csv
 import io
-import itertools
 import logging
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -21,7 +21,10 @@ log = logging.getLogger("returnn_bridge")
 
 _DELIMITERS = (",", ";", "\t", "|")
 _PROBE_ROWS = 50
-_DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*\r?\n', re.I)
+_PROBE_CHARACTERS = 1 << 20
+#: As in Excel.
+MAX_COLUMNS = 16_384
+_DECLARED = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*\r?\n', re.I)
 _QUOTED_CELL = re.compile(r'(?<![^\t\r\n])"[^"]*(?:""[^"]*)*"(?![^\t\r\n])')
 _WHOLE = r"-?(0|[1-9]\d{0,17})"
 _REAL = rf"{_WHOLE}|[-+]?((0|[1-9]\d*)?\.\d+|\d+\.)([eE][-+]?\d+)?|-?\d[eE][-+]\d+"
@@ -98,15 +101,27 @@ def read_sheet(
         delimiter, text = delimiter or declared[1], "\n" + text[declared.end() :]
     # The module's limit of 128 KiB a cell is below the length of many documents.
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
-    delimiter, header_line = _find_header(text, path, expected, delimiter)
-    if quoted is None:
-        quoted = delimiter != "\t" or _tabs_are_quoted(text)
-    rows = _rows(text, path, delimiter, quoted)
-    above = list(itertools.takewhile(lambda row: row[0] < header_line, _probe(text, delimiter)))
-    if above:
+    text = text.replace("\n\ufeff", "\n")  # files joined end to end keep their marks
+    usual = "\t" if ".tsv" in path.name.lower() else ","
+    choices = [delimiter] if delimiter else sorted(_DELIMITERS, key=lambda mark: mark != usual)
+    is_quoted = {
+        mark: (mark != "\t" or _tabs_are_quoted(text)) if quoted is None else quoted
+        for mark in choices
+    }
+    probes = {mark: _probe(text, mark, is_quoted[mark]) for mark in choices}
+    if not probes[choices[0]]:
+        raise DataError("has no header row", file=path)
+    delimiter, header_line = _find_header(probes, expected)
+    # Blanks after a delimiter are layout only if the header has them too.
+    is_spaced = any(cell[:1] == " " for cell in dict(probes[delimiter])[header_line][1:])
+    rows = _rows(text, path, delimiter, is_quoted[delimiter], is_spaced)
+    if probes[delimiter][0][0] < header_line:
         log.warning("%s: the header is on line %d; what is above it is a title", path, header_line)
     header = next((cells for line, cells in rows if line >= header_line), [])
     width = _filled_width(header)
+    if width > MAX_COLUMNS:
+        cause = f"the header has {width} columns; the limit is {MAX_COLUMNS}"
+        raise DataError(cause, file=path, place=f"line {header_line}")
     lines, records = [], []
     for line, cells in rows:
         if len(cells) != width and (len(cells) < width or _filled_width(cells) > width):
@@ -131,14 +146,9 @@ def read_sheet(
     return Sheet(path, delimiter, names, list(columns), lines)
 
 
-def _find_header(
-    text: str, path: Path, expected: Collection[str], delimiter: str | None
-) -> tuple[str, int]:
-    usual = "\t" if ".tsv" in path.name.lower() else ","
-    choices = [delimiter] if delimiter else sorted(_DELIMITERS, key=lambda mark: mark != usual)
-    probes = {mark: _probe(text, mark) for mark in choices}
-    if not probes[choices[0]]:
-        raise DataError("has no header row", file=path)
+def _find_header(probes: Mapping[str, list[Row]], expected: Collection[str]) -> tuple[str, int]:
+    """The delimiter and the header's line, from the first rows as each delimiter splits them."""
+    choices = list(probes)
     wanted = set(map(plain_name, expected))
     named = [
         (line, -len(cells), rank)
@@ -174,8 +184,8 @@ def _without_title(rows: list[Row]) -> list[Row]:
     return []
 
 
-def _probe(text: str, delimiter: str) -> list[Row]:
-    reader = csv.reader(io.StringIO(text[: 1 << 20], newline=""), delimiter=delimiter)
+def _probe(text: str, delimiter: str, quoted: bool) -> list[Row]:
+    reader = _reader(text[:_PROBE_CHARACTERS], delimiter, quoted)
     rows, line = [], 1
     for cells in reader:
         if any(map(str.strip, cells)):
@@ -186,14 +196,13 @@ def _probe(text: str, delimiter: str) -> list[Row]:
     return rows
 
 
-def _rows(text: str, path: Path, delimiter: str, quoted: bool) -> Iterator[Row]:
-    reader = csv.reader(
-        io.StringIO(text, newline=""),
-        delimiter=delimiter,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        skipinitialspace=delimiter in ",;",
-        strict=True,
-    )
+def _reader(text: str, delimiter: str, quoted: bool, **options: bool) -> Any:
+    style: Any = {"quoting": csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE, **options}
+    return csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, **style)
+
+
+def _rows(text: str, path: Path, delimiter: str, quoted: bool, spaced: bool) -> Iterator[Row]:
+    reader = _reader(text, delimiter, quoted, skipinitialspace=spaced, strict=True)
     line = 1
     try:
         for cells in reader:
@@ -207,7 +216,7 @@ def _rows(text: str, path: Path, delimiter: str, quoted: bool) -> Iterator[Row]:
 
 def _tabs_are_quoted(text: str) -> bool:
     """Spreadsheets quote cells of a TSV file, while corpora mean each quotation mark as text."""
-    if '"' not in text or '"' in _QUOTED_CELL.sub("", text):
+    if "\t" not in text or '"' not in text or '"' in _QUOTED_CELL.sub("", text):
         return False
     spans_lines = any("\n" in match[0] for match in _QUOTED_CELL.finditer(text))
     widths = {line.count("\t") for line in text.split("\n") if line.strip()}

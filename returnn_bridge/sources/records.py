@@ -19,13 +19,21 @@ from returnn_bridge.sources.arrow import MemoryStore
 from returnn_bridge.sources.delimited import plain_name, read_sheet
 from returnn_bridge.sources.encoded import encoded
 from returnn_bridge.sources.json_lines import JsonLinesSource
-from returnn_bridge.sources.json_values import as_record, as_text, json_array, keys_of, parse_json
+from returnn_bridge.sources.json_values import (
+    as_record,
+    as_text,
+    count_keys,
+    json_array,
+    keys_of,
+    parse_json,
+)
 from returnn_bridge.sources.table import TableSource, column_names
 from returnn_bridge.transforms.literals.text import (
     decode_text,
     encoding_of,
     open_bytes,
     read_bytes,
+    refuse_binary,
     undecodable,
 )
 
@@ -69,11 +77,10 @@ def open_records(
     tags = [] if tag_column is None else [tag_column]
     named = [] if columns is None else column_names("columns", columns)
 
+    options.update(encoding=encoding, others=not named)
+
     def read_each(text: Sequence[str]) -> list[Records]:
-        return [
-            read_records(file, required=named, text=text, encoding=encoding, **options)
-            for file in files
-        ]
+        return [read_records(file, required=named, text=text, **options) for file in files]
 
     parts = read_each([*text, *tags, TAG])
     # What is text in one file is text in all, however much it looks like numbers elsewhere.
@@ -92,9 +99,7 @@ class _RecordStore(MemoryStore):
         if wanted is not None:
             tables = [t.select([n for n in t.column_names if n in wanted]) for t in tables]
         for file, table in zip(files, tables, strict=True):
-            if _suffix_of(file) in _SHEETS and set(table.column_names) != set(
-                tables[0].column_names
-            ):
+            if is_sheet(file) and set(table.column_names) != set(tables[0].column_names):
                 cause = f"has the columns {table.column_names}, unlike {files[0]}; pass columns="
                 raise DataError(cause, file=file)
         name = f"records {files[0]}" + (f" and {len(files) - 1} more" if len(files) > 1 else "")
@@ -127,12 +132,13 @@ def read_records(
     required: Collection[str] = (),
     optional: Collection[str] = (),
     text: Collection[str] = (),
+    others: bool = True,
     delimiter: str | None = None,
     decimal: str | None = None,
     quoted: bool | None = None,
     encoding: str | None = None,
 ) -> Records:
-    """All columns of a file, in memory.
+    """The columns of a file, in memory; without ``others``, only those that are named here.
 
     Columns named in ``required``, ``optional`` or ``text`` are found in any letter case and get
     the caller's spelling. ``required`` ones must exist, and mark the header row. ``text`` ones are
@@ -142,34 +148,39 @@ def read_records(
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
         raise ConfigError(f"delimiter must be one character such as ';', not {delimiter!r}")
     one_of("decimal", decimal, (None, ".", ","))
+    one_of("quoted", quoted, (None, True, False))
     content = _read_text(path, encoding)
     known = [*required, *optional, *text]
     if not _is_json(path, content):
         sheet = read_sheet(content, path, required, delimiter, quoted)
         names = _respelled(sheet.names, known, required, path)
-        columns = [
-            pa.array(sheet.columns[at], pa.large_string())
+        columns = {
+            name: pa.array(sheet.columns[at], pa.large_string())
             if name in text
             else sheet.typed(at, decimal)
             for at, name in enumerate(names)
-        ]
-        return Records(pa.table(columns, names), np.array(sheet.lines, np.int64))
+            if others or name in known
+        }
+        return Records(pa.table(columns), np.array(sheet.lines, np.int64))
     _refuse_csv_options(path, delimiter=delimiter, decimal=decimal, quoted=quoted)
     values, lines, unit = _json_values(content, path)
     records = [as_record(v, path, f"{unit} {n}") for v, n in zip(values, lines, strict=True)]
-    key = None
+    keys = keys_of(records) if records else list(required)
+    respelled = zip(keys, _respelled(keys, known, required, path), strict=True)
+    wanted = {key: name for key, name in respelled if others or name in known}
+    key, table, seen = None, {}, list[str]()
     try:
-        keys = keys_of(records) if records else list(required)
-        table = {}
-        for key, name in zip(keys, _respelled(keys, known, required, path), strict=True):
+        count_keys(list(wanted), seen)
+        for key, name in wanted.items():
             cells = [record.get(key) for record in records]
-            table[name] = json_array([*map(as_text, cells)] if name in text else cells)
+            table[name] = json_array([*map(as_text, cells)] if name in text else cells, seen)
+        whole = pa.table(table)
     except (ValueError, OverflowError, pa.ArrowException) as error:
         place = None if key is None else f"key {key!r}"
         raise DataError(f"cannot be read as a table: {error}", file=path, place=place) from error
     if records and not keys:
         raise DataError("its records have no keys", file=path)
-    return Records(pa.table(table), np.array(lines, np.int64), unit)
+    return Records(whole, np.array(lines, np.int64), unit)
 
 
 def _respelled(
@@ -199,15 +210,19 @@ def _refuse_csv_options(path: Path, **options: Any) -> None:
 def _read_text(path: Path, encoding: str | None) -> str:
     data = read_bytes(path)
     try:
-        return decode_text(data, path) if encoding is None else data.decode(encoding)
+        if encoding is None:
+            return decode_text(data, path)
+        text = data.decode(encoding).removeprefix("\ufeff")
     except LookupError as error:
         raise ConfigError(f"encoding={encoding!r} is unknown; try 'cp1252'") from error
     except UnicodeDecodeError as error:
         raise undecodable(error, path) from error
+    refuse_binary(text, path)
+    return text
 
 
 def _has_one_record_a_line(path: Path) -> bool:
-    if _suffix_of(path) in _SHEETS or _suffix_of(path) in _JSON_LINES:
+    if is_sheet(path) or _suffix_of(path) in _JSON_LINES:
         return _suffix_of(path) in _JSON_LINES
     with open_bytes(path) as file:
         head = file.read(_HEAD_BYTES)
@@ -220,12 +235,16 @@ def _starts_with_two_records(content: str) -> bool:
     return first.startswith("{") and first.rstrip().endswith("}") and rest.lstrip()[:1] == "{"
 
 
+def is_sheet(path: Path) -> bool:
+    return _suffix_of(path) in _SHEETS
+
+
 def _suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def _is_json(path: Path, content: str) -> bool:
-    if _suffix_of(path) in _SHEETS:
+    if is_sheet(path):
         return False
     return _suffix_of(path) in (".json", *_JSON_LINES) or content.lstrip()[:1] in ("{", "[")
 

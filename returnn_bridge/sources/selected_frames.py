@@ -11,7 +11,7 @@ import numpy as np
 from returnn_bridge.core import seeds as hashing
 from returnn_bridge.core.arrays import object_array
 from returnn_bridge.core.derived import PlanSource, WrapperSource
-from returnn_bridge.core.errors import ConfigError
+from returnn_bridge.core.errors import ConfigError, DataError
 from returnn_bridge.core.fields import Field
 from returnn_bridge.core.fingerprints import digest
 from returnn_bridge.core.plan import Plan
@@ -95,7 +95,10 @@ class SelectedFrames(WrapperSource):
         count, rate = int(self._old_counts[row]), float(self._old_rates[row])
         if not rate:
             return clip
-        positions = self._selection.positions(count, rate, self._draws[row])
+        try:
+            positions = self._selection.positions(count, rate, self._draws[row])
+        except DataError as error:
+            raise DataError(error.cause, file=clip.path, place=clip.place) from error
         return replace(clip, chosen=clip.numbers[positions])
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-import zipfile
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ from returnn_bridge.sources.paths import is_remote
 from returnn_bridge.sources.probes import RECORDS
 from returnn_bridge.sources.records import read_records
 from returnn_bridge.transforms.clips.decoding import decode_frames, frame_count
-from returnn_bridge.transforms.clips.keys import CAPTION, NUM_FRAMES
+from returnn_bridge.transforms.clips.keys import CAPTION, HEIGHT, NUM_FRAMES, WIDTH
 
 _ACTIONS = {"keyboard_cond": "keyboard", "mouse_cond": "mouse"}
 #: Each column of paths, and the keys that are loaded from its file.
@@ -36,7 +36,7 @@ _MEDIA: dict[str, Sequence[str]] = {
     "action_path": list(_ACTIONS),
     "ref_video": [],
 }
-_SETTINGS = (NUM_FRAMES, "height", "width", "num_inference_steps")
+_SETTINGS = (NUM_FRAMES, HEIGHT, WIDTH, "num_inference_steps")
 
 
 def open_validation_set(
@@ -87,7 +87,8 @@ class _ValidationSet(Source):
         stored = Rows.from_samples([{**record, TAG: ""} for record in self._records])
         fields = dict(RowsSource(stored).fields)
         for key in (key for column, keys in _MEDIA.items() if column in fields for key in keys):
-            fields[key] = Field("object" if key in _ACTIONS else "uint8", (None,))
+            frame = (None, None, 3) if key.endswith("image") else (None, None, None, 3)
+            fields[key] = Field("object", (None,)) if key in _ACTIONS else Field("uint8", frame)
         return fields
 
     def read(
@@ -162,9 +163,18 @@ def _sample(record: Mapping[str, Any], folder: Path) -> Sample:
     for key in (CAPTION, *_MEDIA):
         if not isinstance(sample.get(key, ""), str):
             raise DataError(f"{key!r} must be a text, not {sample[key]!r:.80}")
+    sample.update({key: _setting(key, sample[key]) for key in _SETTINGS if key in sample})
     for key in (key for key in _MEDIA if key in sample and not is_remote(sample[key])):
         sample[key] = str(folder / sample[key].strip().replace("\\", "/"))
     return {**sample, "prompt": sample[CAPTION]}
+
+
+def _setting(key: str, cell: Any) -> int:
+    """Tables with gaps often hold whole numbers as floats."""
+    with suppress(TypeError, ValueError, OverflowError):
+        if 1 <= float(cell) <= 1e9 and float(cell).is_integer():
+            return int(float(cell))
+    raise DataError(f"{key!r} must be a whole number from 1 to 1e9, not {cell!r:.80}")
 
 
 def _is_blank(value: Any) -> bool:
@@ -173,7 +183,7 @@ def _is_blank(value: Any) -> bool:
     )
 
 
-def _load(path: str, keys: Sequence[str], num_frames: Any) -> dict[str, Array]:
+def _load(path: str, keys: Sequence[str], num_frames: int | None) -> dict[str, Array]:
     if is_remote(path):
         raise DataError("is not a local file; download it, or pass missing_media='ignore'")
     if keys[0] in _ACTIONS:
@@ -185,17 +195,17 @@ def _load(path: str, keys: Sequence[str], num_frames: Any) -> dict[str, Array]:
     return {keys[0]: decode_frames(path, np.arange(frame_count(path)))}
 
 
-def _load_actions(path: str, num_frames: Any) -> dict[str, Array]:
+def _load_actions(path: str, num_frames: int | None) -> dict[str, Array]:
     """A plain array is the keyboard's; an archive may hold ``keyboard`` and ``mouse``."""
     try:
         with open(path, "rb") as file:
             stored = np.load(file, allow_pickle=False)
             arrays = {"keyboard": stored} if isinstance(stored, np.ndarray) else stored
-            end = None if num_frames is None else int(num_frames)
-            actions = {key: arrays[name][:end] for key, name in _ACTIONS.items() if name in arrays}
+            names = {key: name for key, name in _ACTIONS.items() if name in arrays}
+            actions = {key: arrays[name][:num_frames] for key, name in names.items()}
     except OSError as error:
         raise DataError(f"cannot be read: {error.strerror or error}") from error
-    except (ValueError, EOFError, IndexError, MemoryError, zipfile.BadZipFile):
+    except Exception:  # whatever zipfile, zlib or Python's own parser make of damage
         actions = {}
     if not actions:
         raise DataError(

@@ -11,7 +11,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from returnn_bridge.core.checks import known_keys
 from returnn_bridge.core.errors import ConfigError, DataError
 from returnn_bridge.core.fingerprints import file_digest
 from returnn_bridge.core.source import Source
@@ -21,13 +20,14 @@ from returnn_bridge.sources.concat import concatenated
 from returnn_bridge.sources.json_values import json_array
 from returnn_bridge.sources.paths import absolute, is_remote
 from returnn_bridge.sources.probes import RECORDS
-from returnn_bridge.sources.records import read_records
+from returnn_bridge.sources.records import is_sheet, read_records
 from returnn_bridge.sources.table import column_names
 from returnn_bridge.transforms.clips.keys import (
     CAPTION,
     DURATION,
     FPS,
     HEIGHT,
+    MAX_FRAMES,
     NUM_FRAMES,
     PATH,
     VIDEO,
@@ -35,7 +35,6 @@ from returnn_bridge.transforms.clips.keys import (
 )
 from returnn_bridge.transforms.literals import read_lines
 
-MAX_FRAMES = 10_000_000
 _CAP, _RESOLUTION = "cap", "resolution"
 _NUMBERS = {
     FPS: pa.float64(),
@@ -107,19 +106,21 @@ def _named_lists(file: Path) -> list[tuple[Path, Path]]:
 def _open_list(
     path: Path, folder: Path, further: Sequence[str], dialect: Mapping[str, Any]
 ) -> Source:
-    optional = [_RESOLUTION, FPS, DURATION, HEIGHT, WIDTH, *further]
     records = read_records(
-        path, required=[PATH], optional=optional, text=[PATH, _CAP, CAPTION], **dialect
+        path,
+        required=[PATH, *further],
+        optional=[_RESOLUTION, FPS, DURATION, HEIGHT, WIDTH],
+        text=[PATH, _CAP, CAPTION],
+        others=False,
+        **dialect,
     )
-    names = records.table.column_names
-    known_keys("columns", further, names)
-    used = records.table.select(
-        [name for name in names if name in (PATH, _CAP, CAPTION, *optional)]
-    )
+    # A sheet has no other way to lack a caption than an empty cell.
+    lacking: tuple[Any, ...] = (None, [], "") if is_sheet(path) else (None, [])
     kept, entries, rejected = [], [], Counter[str]()
-    for row, record in enumerate(r for batch in used.to_batches(4096) for r in batch.to_pylist()):
+    parts = records.table.to_batches(4096)
+    for row, record in enumerate(record for part in parts for record in part.to_pylist()):
         try:
-            entry = _entry(record)
+            entry = _entry(record, lacking)
         except DataError as error:
             raise DataError(error.cause, file=path, place=records.place(row)) from None
         if isinstance(entry, str):
@@ -154,14 +155,14 @@ def _open_list(
     )
 
 
-def _entry(record: Mapping[str, Any]) -> dict[str, Any] | str:
+def _entry(record: Mapping[str, Any], lacking: Sequence[Any]) -> dict[str, Any] | str:
     """A record's metadata, or the reason why it is left out."""
     name = record[PATH]
     if not isinstance(name, str) or not name.strip() or is_remote(name):
         raise DataError(f"{PATH!r} must name a local file, not {name!r:.80}")
     name = name.strip().replace("\\", "/")
     caption = record.get(CAPTION) if record.get(_CAP) is None else record[_CAP]
-    if caption in (None, []):
+    if caption in lacking:
         return "no_caption"
     if not all(
         isinstance(text, str) for text in (caption if isinstance(caption, list) else [caption])
@@ -178,10 +179,9 @@ def _entry(record: Mapping[str, Any]) -> dict[str, Any] | str:
     fps, duration = _number(record, FPS), _number(record, DURATION)
     if not fps or not duration:
         return "no_timing"
-    if fps * duration > MAX_FRAMES or duration > MAX_FRAMES / 100:
+    if fps * duration > MAX_FRAMES:
         raise DataError(
-            f"{duration:g} s at {fps:g} fps is more than the limit of "
-            f"{MAX_FRAMES} frames or {MAX_FRAMES // 100} s"
+            f"{duration:g} s at {fps:g} fps is more than the limit of {MAX_FRAMES} frames"
         )
     count = max(math.ceil(fps * duration - _ROUNDING_FRAMES), 1)
     return {**entry, FPS: fps, DURATION: duration, NUM_FRAMES: count}

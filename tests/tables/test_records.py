@@ -31,6 +31,8 @@ SAVED = {
     "bare_title.csv": f"Recordings\nExported, today\n\n{COMMAS}".encode(),
     "empty_rows.csv": COMMAS.replace("\n", "\n\n,,,\n").encode(),
     "trailing_cells.csv": COMMAS.replace("\n", ",,\n").encode(),
+    "joined.csv": COMMAS.replace("\n12", "\n\ufeffid,text,seconds,count\n12").encode("utf-8-sig"),
+    "spaced.csv": b'id, text, seconds, count\n007, "a, b; c", 1.5, 3\n12, say "\xc3\xa9", 20.25,\n',
     "literal.tsv": TABS.format('say "é"').encode(),
     "quoted.tsv": TABS.format('"say ""é"""').encode(),
     "lines.jsonl": JSON_LINES.encode(),
@@ -68,6 +70,18 @@ def test_one_column_and_lone_quotation_marks(tmp_path):
     ]
     path = saved(tmp_path, "b.tsv", 'n\ttext\n1\t"Open\n2\tand shut"\n')
     assert [sample["text"] for sample in rb.pipe(path)] == ['"Open', 'and shut"']
+
+
+def test_open_quotation_marks_in_a_corpus_do_not_mislead_about_its_delimiter(tmp_path):
+    path = saved(tmp_path, "a.tsv", 'n\ttext\tage\n1\t"Hello," he said.\t\n2\t"Open\tteens\n')
+    assert [sample["text"] for sample in rb.pipe(path)] == ['"Hello," he said.', '"Open']
+
+
+def test_columns_that_are_not_asked_for_cannot_refuse_a_file(tmp_path):
+    sheet = saved(tmp_path, "a.csv", "id;size\na;1,234\n")
+    listed = json.dumps([{"id": "a", "votes": dict.fromkeys(map(str, range(2000)), 1)}])
+    for path in (sheet, saved(tmp_path, "a.json", listed)):
+        assert untagged(rb.pipe(path, columns=["id"])) == [{"id": "a"}]
 
 
 def test_a_column_is_text_in_all_files_or_in_none(tmp_path):
@@ -111,6 +125,8 @@ def test_a_stray_word_among_numbers_is_reported(tmp_path, caplog):
         ("a.json", '{"rows": [{"a": 1}]}', "must hold a list of records"),
         ("a.json", "[" * 100_000, ".*nested too deeply"),
         ("a.json", json.dumps([{f"k{n}": n} for n in range(1100)]), ".*the limit is 1024"),
+        ("a.json", json.dumps([{f"k{n}": {"a": 1}} for n in range(600)]), ".*the limit is 1024"),
+        ("a.csv", ",".join(map(str, range(20_000))), "line 1: .*the limit is 16384"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -128,7 +144,7 @@ def test_options(tmp_path):
 
 @given(
     cells=st.lists(
-        st.tuples(*[st.text('ab ,;\t"\n', max_size=5).map("x{}".format)] * 2), min_size=1
+        st.tuples(*[st.text('ab ,;\t"\n', max_size=5).map("{}x".format)] * 2), min_size=1
     ),
     delimiter=st.sampled_from(",;"),
 )

@@ -7,13 +7,15 @@ import numpy as np
 X264 = {"x264-params": "keyint=12:min-keyint=12:bframes=3:b-adapt=0"}
 
 
-def write_video(path, count=40, codec="libx264", options=X264, times=None, fps=25, rotation=0):
-    """A moving pattern of 32 x 48 pixels, so that no two frames are alike."""
-    pattern = (
-        np.random.default_rng(0).integers(0, 256, (8, 12, 3), np.uint8).repeat(4, 0).repeat(4, 1)
-    )
+def write_video(
+    path, count=40, codec="libx264", options=X264, times=None, fps=25, rotation=0, zoom=4
+):
+    """A moving pattern, 32 x 48 pixels by default, so that no two frames are alike."""
+    pattern = np.random.default_rng(0).integers(0, 256, (8, 12, 3), np.uint8)
+    pattern = pattern.repeat(zoom, 0).repeat(zoom, 1)
     with av.open(str(path), "w") as container:
-        stream = container.add_stream(codec, rate=fps, options=options, width=48, height=32)
+        stream = container.add_stream(codec, rate=fps, options=options)
+        stream.height, stream.width, _ = pattern.shape
         if rotation:
             stream.set_display_rotation(rotation)
         for number in range(count):

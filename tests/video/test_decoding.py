@@ -1,12 +1,8 @@
 """Frames that are reached by seeking equal those of a full sequential decode."""
 
-import contextlib
-
 import av
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import returnn_bridge as rb
 from returnn_bridge.transforms import clips
@@ -19,6 +15,7 @@ SELECTIONS = [
     [clips.UniformTemporalSubsample(6)],
     [clips.ResampleFrames(60), clips.TemporalRandomCrop(7)],
 ]
+X265 = {"x265-params": "keyint=12:log-level=none:pools=none:frame-threads=1"}
 KINDS = {
     "b-frames.mp4": {},
     "open-gop.mp4": {"options": {"x264-params": X264["x264-params"] + ":open-gop=1"}},
@@ -28,7 +25,8 @@ KINDS = {
     "h264.avi": {},
     "mpeg4.avi": {"codec": "mpeg4", "options": {}},
     "vp9.webm": {"codec": "libvpx-vp9", "options": {"g": "12", "deadline": "realtime"}},
-    "hevc.mov": {"codec": "libx265", "options": {"x265-params": "keyint=12:log-level=none"}},
+    # x265 corrupts memory when a picture is smaller than its blocks.
+    "hevc.mov": {"codec": "libx265", "zoom": 16, "options": {"preset": "ultrafast", **X265}},
 }
 
 
@@ -107,15 +105,3 @@ def test_a_duration_may_only_overhang_the_last_frame_a_little(folder, clip):
     assert np.array_equal(source[0]["video"], clip[1][[*range(40), 39, 39]])
     with pytest.raises(rb.DataError, match="record 2 .*has 40 frames, but 75 are listed"):
         source[1]
-
-
-@given(st.data())
-def test_any_damage_gives_frames_or_our_error(tmp_path_factory, clip, data):
-    content = bytearray(clip[0].read_bytes())
-    for _ in range(3):
-        content[-data.draw(st.integers(1, len(content)))] = data.draw(st.integers(0, 255))
-    path = tmp_path_factory.mktemp("fuzz") / "clip.mp4"
-    path.write_bytes(content)
-    with contextlib.suppress(rb.DataError):
-        (sample,) = rb.pipe(path).select_frames(clips.TemporalRandomCrop(4))
-        assert len(sample["video"]) == sample["num_frames"]

@@ -51,6 +51,31 @@ def test_filters_count_and_plan_without_any_media(tmp_path):
     assert [loader.stats()[reason] for reason in [*reasons, "aspect_ratio"]] == [1] * 6 + [2]
 
 
+def test_clips_are_bucketed_by_their_metadata_without_being_read(tmp_path):
+    records = [record(f"{n}.mp4", duration=1 + n % 2, size=(32, 48 + n % 3)) for n in range(12)]
+    pipe = rb.pipe(write_list(tmp_path, records)).drop("video")
+    batched = pipe.batch_by_shape(2, "num_frames", "width").collate()
+    assert len(batched) == 6
+    assert [batch["path"].tolist() for batch in batched] == [
+        [f"{n}.mp4", f"{n + 6}.mp4"] for n in range(6)
+    ]
+
+
+def test_several_lists_add_up_their_counts(folder):
+    write_list(folder, [record(), record(cap=None)])
+    (folder / "merge.txt").write_text("media,list.json\nmedia,list.json\n")
+    pipe = rb.pipe(folder / "merge.txt", format="video_captions")
+    loader = rb.Loader(pipe.select_frames(clips.FirstFrames(2)))
+    assert [len(sample["video"]) for sample in loader] == [2, 2]
+    assert loader.stats()["no_caption"] == 2
+
+
+def test_a_frame_rate_near_zero_is_refused_before_its_frames_are_listed(folder):
+    pipe = rb.pipe(write_list(folder, [record(fps=1e-12)])).select_frames(clips.ResampleFrames(16))
+    with pytest.raises(rb.DataError, match="clip.mp4: record 1 .*over 10000000 frames"):
+        list(pipe)
+
+
 def test_a_share_of_short_clips_is_dropped_anew_each_epoch(tmp_path):
     merge = write_list(tmp_path, [record(f"{n}.mp4", duration=1 + n % 2) for n in range(400)])
     pipe = rb.pipe(merge).where(clips.MinFrames(50), drop=0.25).drop("video")
@@ -61,10 +86,12 @@ def test_a_share_of_short_clips_is_dropped_anew_each_epoch(tmp_path):
 
 def test_a_spreadsheet_reads_like_the_json_list(folder):
     sheet = "\ufeffMy clips;;;;;\r\nPath;Caption;FPS;Duration;Width;Height\r\n;;;;;\r\n"
-    (folder / "list.csv").write_text(sheet + "clip.mp4;a clip;25;1,6;48;32\r\n", newline="")
+    rows = "clip.mp4;a clip;25;1,6;48;32\r\nother.mp4;;25;2;48;32\r\n"
+    (folder / "list.csv").write_text(sheet + rows, newline="")
     found = rb.open_source(
         folder / "list.csv", format="video_captions", media_folder=folder / "media"
     )
+    assert (len(found), found.counts) == (1, {"no_caption": 1})
     np.testing.assert_equal(found[0], rb.open_source(write_list(folder, [record()]))[0])
 
 
@@ -166,6 +193,9 @@ def test_missing_media_and_pickled_actions(tmp_path):
     loader = rb.Loader(rb.pipe(path, format="validation", missing_media="ignore").slice(0, 1))
     assert ["video" in sample for sample in loader] == [False]
     assert loader.stats()["missing_media"] == 1
+    write_validation_set(path, [{"caption": "a", "num_frames": -3}])
+    with pytest.raises(rb.DataError, match="record 1: 'num_frames' must be a whole number"):
+        rb.open_source(path, format="validation")
     (tmp_path / "set.txt").write_text("a")
     with pytest.raises(rb.DataError, match="must be CSV, JSON, Parquet or Arrow"):
         rb.open_source(tmp_path / "set.txt", format="validation")

@@ -114,6 +114,8 @@ def test_crop_and_normalise(clip):
         clips.NormalizeClip()(unit)
     with pytest.raises(rb.DataError, match="outside the frames of 10 x 20"):
         clips.CropClip(0, 0, 11, 1)(sample)
+    with pytest.raises(rb.ConfigError, match="change the layout last"):
+        clips.CropResize(8)({"video": found})
     with pytest.raises(rb.ConfigError, match="four axes"):
         clips.CropResize(8)({"video": window[0]})
 

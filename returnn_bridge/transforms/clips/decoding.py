@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from returnn_bridge.core.arrays import group_by
 from returnn_bridge.core.checks import import_extra
 from returnn_bridge.core.errors import DataError
 from returnn_bridge.core.types import Array, IntArray
@@ -66,7 +67,8 @@ def decode_frames(path: str, numbers: IntArray) -> Array:
 
 
 def _gather(path: str, numbers: IntArray, timeline: _Timeline, seek: bool) -> Array:
-    wanted, out = np.unique(numbers), None
+    places, out = dict(group_by(numbers)), None
+    wanted = np.array(sorted(places), np.int64)
     with _opened(path) as (container, stream):
         size = 3 * len(numbers) * stream.codec_context.height * stream.codec_context.width
         if size > MAX_CLIP_BYTES:
@@ -84,7 +86,7 @@ def _gather(path: str, numbers: IntArray, timeline: _Timeline, seek: bool) -> Ar
             pixels = convert(frame)
             if out is None:
                 out = np.empty((len(numbers), *pixels.shape), np.uint8)
-            out[numbers == number] = pixels
+            out[places[number]] = pixels
     if out is None:
         raise DataError("no frames were asked for", file=path)
     return out

@@ -1,4 +1,6 @@
-"""The keys of a clip's sample."""
+"""The keys of a clip's sample, and its greatest length."""
+
+MAX_FRAMES = 10_000_000
 
 VIDEO = "video"
 CAPTION = "caption"

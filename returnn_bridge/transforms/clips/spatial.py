@@ -21,6 +21,7 @@ from returnn_bridge.transforms.images.settings import height_and_width, interval
 _LAYOUTS = {"THWC": (0, 1, 2, 3), "TCHW": (0, 3, 1, 2), "CTHW": (3, 0, 1, 2)}
 # Resizing works on floats, which take four times the room of the frames.
 _FRAMES_AT_ONCE = 8
+_MOST_CHANNELS = 4
 
 
 @dataclass(kw_only=True)
@@ -37,6 +38,11 @@ class _ClipTransform(Keyed):
             if getattr(clip, "ndim", 0) != 4:
                 found = getattr(clip, "shape", type(clip).__name__)
                 raise ConfigError(f"{self.name} needs a clip of four axes, time first, not {found}")
+            if channel_last(clip).shape[-1] > _MOST_CHANNELS:
+                raise ConfigError(
+                    f"{self.name} finds no channels on axis 1 or 3 of {clip.shape}; "
+                    "change the layout last"
+                )
         return [self.laid_out(self.apply(channel_last(clip)), clip) for clip in clips], {}
 
     def laid_out(self, result: Array, given: Array) -> Array:

@@ -14,7 +14,7 @@ from returnn_bridge.core.checks import whole_number
 from returnn_bridge.core.columns import as_value
 from returnn_bridge.core.errors import ConfigError, DataError
 from returnn_bridge.core.types import Array, IntArray, Sample
-from returnn_bridge.transforms.clips.keys import FPS, NUM_FRAMES, VIDEO
+from returnn_bridge.transforms.clips.keys import FPS, MAX_FRAMES, NUM_FRAMES, VIDEO
 from returnn_bridge.transforms.images.base import Drawn, Keyed, Rng
 from returnn_bridge.transforms.images.keys import nested_get
 from returnn_bridge.transforms.images.settings import positive_interval
@@ -85,11 +85,15 @@ class ResampleFrames(FrameSelection):
 
     def outcome(self, counts: IntArray, rates: Array) -> tuple[IntArray, Array]:
         steps = np.where(rates > 0, rates * self.speed / self.fps, 1)
-        new = np.maximum(np.ceil((counts - _SLACK) / steps), 1).astype(np.int64)
+        with np.errstate(over="ignore", divide="ignore"):
+            new = np.ceil((counts - _SLACK) / steps).clip(1, MAX_FRAMES + 1).astype(np.int64)
         return new, np.where(rates > 0, self.fps, 0.0)
 
     def positions(self, count: int, rate: float, draw: float) -> IntArray:
-        numbers = np.arange(self.outcome(np.array([count]), np.array([rate]))[0].item())
+        new = self.outcome(np.array([count]), np.array([rate]))[0].item()
+        if new > MAX_FRAMES:
+            raise DataError(f"from {rate:g} fps, {self.describe()} makes over {MAX_FRAMES} frames")
+        numbers = np.arange(new)
         step = rate * self.speed / self.fps if rate else 1
         return np.minimum((numbers * step + _SLACK).astype(np.int64), count - 1)
 
