@@ -256,6 +256,9 @@ def declared_fields(
     data_dtypes: Mapping[str, str] | None,
 ) -> dict[str, Field]:
     """The fields after the options ``data_dims`` and ``data_dtypes``, which only declare."""
+    unknown = sorted({*(data_dims or ()), *(data_dtypes or ())} - {*fields})
+    if unknown:
+        warnings.warn(f"{owner} declares {unknown}, which data_map lacks", stacklevel=3)
     for key, dtype in (data_dtypes or {}).items():
         if key in fields and fields[key].dtype != {"string": "str"}.get(dtype, dtype):
             warn_ignored(owner, [f"data_dtypes[{key!r}]"], f"the values are {fields[key].dtype}")

@@ -43,7 +43,7 @@ class HuggingFaceDataset(Dataset):
         map_func: Callable[[Any], Any] | None = None,
         rename_columns: Mapping[str, str] | None = None,
         cast_columns: Mapping[str, Mapping[str, Any]] | None = None,
-        data_format: Mapping[str, Mapping[str, Any]],
+        data_format: Mapping[str, Any],
         seq_tag_column: str | None = "id",
         sorting_seq_len_column_data: str | None = None,
         sorting_seq_len_column: str | None = None,
@@ -101,15 +101,11 @@ class _Declared(WrapperSource):
     def __init__(
         self,
         stored: Source,
-        formats: Mapping[str, Mapping[str, Any]],
+        formats: Mapping[str, Any],
         sorter: Source | None,
         by_value: bool,
     ):
-        for key, form in formats.items():
-            if not isinstance(form, Mapping):
-                raise ConfigError(f"data_format[{key!r}] must be a dict, not {form!r:.80}")
-            for option in form.keys() - _FORMAT_KEYS:
-                raise unsupported(f"the option {option!r} in data_format[{key!r}]")
+        formats = {key: _plain_format(key, form) for key, form in formats.items()}
         vocabs = {k: load_vocabulary(f["vocab"]) for k, f in formats.items() if f.get("vocab")}
         texts = {key: vocab for key, vocab in vocabs.items() if stored.fields[key].dtype == "str"}
         super().__init__(encoded(stored, texts or None))
@@ -185,11 +181,29 @@ class _Declared(WrapperSource):
             ) from error
 
 
+def _plain_format(key: str, given: Any) -> dict[str, Any]:
+    """A column's declaration, a dict or a ``Tensor``, without ``Dim`` objects."""
+    if hasattr(given, "dims"):
+        given = {name: getattr(given, name) for name in ("dtype", "dims", "sparse_dim", "vocab")}
+    if not isinstance(given, Mapping):
+        raise ConfigError(f"data_format[{key!r}] must be a dict, not {given!r:.80}")
+    form = dict(given)
+    if (dims := form.pop("dims", None)) is not None:
+        form["shape"] = [axis.dimension for axis in dims]
+    if (classes := form.pop("sparse_dim", None)) is not None:
+        form.update(sparse=True, dim=classes.dimension, vocab=form.get("vocab") or classes.vocab)
+    for option in form.keys() - _FORMAT_KEYS:
+        raise unsupported(f"the option {option!r} in data_format[{key!r}]")
+    return form
+
+
 def _declared(key: str, form: Mapping[str, Any], found: Field) -> Field:
     """``found`` with what ``form`` adds to it, unless the two disagree."""
     dtype = {"string": "str"}.get(form.get("dtype", ""), form.get("dtype") or found.dtype)
     shape = tuple(form.get("shape", found.shape))
     classes = (form.get("dim") or found.classes) if form.get("sparse") else found.classes
+    if form.get("dim") and classes is None and len(shape) > 1:
+        shape = (*shape[:-1], form["dim"])
     sizes = zip(shape, found.shape, strict=False)
     if (
         dtype != found.dtype

@@ -42,7 +42,7 @@ def future_keywords() -> dict[str, None]:
 
 def tags_in(files: PathLike | Sequence[PathLike]) -> list[str]:
     """The tags of a ``seq_list_file``, which may be a list of files."""
-    paths = files if isinstance(files, list | tuple) else [files]
+    paths: Any = files if isinstance(files, list | tuple) else [files]
     return [tag for path in paths for tag in read_tags(path)]
 
 

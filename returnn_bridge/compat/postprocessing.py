@@ -66,8 +66,8 @@ class PostprocessingDataset(Combinator):
             raise ConfigError("map_seq_stream_preserves_num_seqs has no effect with map_seq")
         ignored = [name for name in options.in_use() if name != "fixed_random_seed"]
         warn_ignored("PostprocessingDataset", ignored, "set that in its dataset")
-        self._function: Any = map_seq or map_seq_stream
-        function("map_seq or map_seq_stream", self._function)
+        given: Any = map_seq or map_seq_stream
+        self._function = function("map_seq or map_seq_stream", given)
         self._per_sequence = map_seq is not None
         self._counted = (0, 0)
         self._keeps_count = self._per_sequence or (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from returnn_bridge.core.checks import known_keys
 from returnn_bridge.core.fields import Field
 from returnn_bridge.core.types import TAG, Array, IntArray, Sample
 from returnn_bridge.sources.returnn_live import optional
@@ -24,10 +26,11 @@ class MapDatasetSource(SequenceSource):
 
     def __init__(self, dataset: Any):
         super().__init__(dataset)
+        self._declared = getattr(dataset, "data_types", None) or {}
 
     @cached_property
     def fields(self) -> Mapping[str, Field]:
-        declared = getattr(self.wrapped, "data_types", None) or {}
+        declared = self._declared
         return {
             key: replace(field, classes=declared[key].get("dim"))
             if declared.get(key, {}).get("sparse")
@@ -49,4 +52,12 @@ class MapDatasetSource(SequenceSource):
         return np.array([self.wrapped.get_seq_len(position) for position in range(len(self))])
 
     def _sample(self, item: Any, position: int) -> Sample:
-        return {**super()._sample(item, position), TAG: self.wrapped.get_seq_tag(position)}
+        sample = super()._sample(item, position)
+        if self._declared:
+            known_keys(f"data_types, in sequence {position}", self._declared, sample)
+            for key in sample.keys() - {*self._declared, TAG}:
+                warnings.warn(
+                    f"as in RETURNN, {key!r} is left out: data_types lacks it", stacklevel=2
+                )
+            sample = {key: sample[key] for key in self._declared}
+        return {**sample, TAG: self.wrapped.get_seq_tag(position)}

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from returnn.datasets.meta import EpochWiseFilter
 
 import returnn_bridge as rb
 from returnn_bridge import compat
@@ -94,6 +95,12 @@ def test_meta_sorts_by_the_childs_data_or_by_a_file(a, b, tmp_path):
     lengths = {tag: {"data": number * 5 % 7} for number, tag in enumerate(NAMES)}
     (tmp_path / "lengths.json").write_text(json.dumps(lengths))
     agree({**config, "seq_lens_file": str(tmp_path / "lengths.json")})
+
+
+def test_meta_declarations_are_used_or_reported(a, b):
+    with pytest.warns(UserWarning, match=r"declares \['clases'\], which data_map lacks"):
+        dataset = compat.init_dataset(meta(a, b, data_dims={"classes": (200, 1), "clases": (2, 1)}))
+    assert dataset.get_data_dim("classes") == 200
 
 
 def test_meta_with_lists_of_tags(a, b, tmp_path):
@@ -307,7 +314,7 @@ def test_postprocessing_declares_new_keys_and_draws_by_row(a):
 def test_multi_proc_becomes_the_loaders_workers(a, method):
     config = {"class": "MultiProcDataset", "dataset": a, "num_workers": 2, "buffer_size": 3}
     config.update(sharding_method=method, seq_ordering="random", partition_epoch=2)
-    agree(config)
+    agree(config, 2)
     assert rb.Loader(rb.pipe(postprocessed(config, map_seq=stamp))).num_workers == 2
 
 
@@ -360,7 +367,8 @@ def test_map_dataset(own_order):
                 return 9
 
             def __getitem__(self, index):
-                return {"data": np.arange(self.get_seq_len(index), dtype=np.int32)}
+                ramp = np.arange(self.get_seq_len(index), dtype=np.int32)
+                return {"data": ramp, "undeclared": ramp}
 
             def get_seq_len(self, index):
                 return 1 + index * 4 % 7
@@ -373,7 +381,19 @@ def test_map_dataset(own_order):
 
         return {"class": "MapDatasetWrapper", "map_dataset": Ramps, "seq_ordering": "laplace:2"}
 
-    agree(config)
+    with pytest.warns(UserWarning, match="'undeclared' is left out"):
+        agree(config)
+
+
+@given(st.lists(st.integers(1, 9), min_size=1), st.integers(1, 9), st.sampled_from([1, 2, 3]))
+def test_epoch_wise_filter(lengths, mean, epoch):
+    rules = {(1, 2): {"max_mean_len": mean}, (2, None): {"max_mean_len": 4}}
+    order = list(range(len(lengths)))[::-1]
+    found, expected = (
+        list(kind(rules).filter(epoch, order, lengths.__getitem__))
+        for kind in (compat.EpochWiseFilter, EpochWiseFilter)
+    )
+    assert found == expected
 
 
 def test_nested_combinators_reach_spawned_workers_and_resume(a, b):
@@ -391,6 +411,26 @@ def test_nested_combinators_reach_spawned_workers_and_resume(a, b):
     with loader(num_workers=1, multiprocessing_context="spawn") as second:
         second.load_state_dict(first.state_dict())
         assert_same(head + list(second), expected)
+
+
+def test_combinators_over_the_real_hdf(real_data, tmp_path):
+    path = str(real_data / "fsdd_returnn/logmel.hdf")
+    whole = {"class": "HDFDataset", "files": [path], "seq_ordering": "laplace:.10"}
+    part, names = {**whole, "partition_epoch": 9}, rb.open_source(path).tags().tolist()
+    (tmp_path / "pairs").write_text("".join(f"{x};{names[-1]}\n" for x in names[:9]))
+    (tmp_path / "lengths").write_text(repr(dict.fromkeys(names, 1)))
+    lists = {"seq_list_file": str(tmp_path / "pairs"), "seq_len_file": str(tmp_path / "lengths")}
+    files = {"files": [path], "get_sub_epoch_dataset": lambda _: whole, "use_worker_proc": False}
+    for config in [
+        combined(part, part, seq_ordering="random_dataset"),
+        postprocessed(part, map_seq=stamp),
+        {"class": "ConcatDataset", "datasets": [part, part]},
+        {"class": "ConcatSeqsDataset", "dataset": whole, **lists},
+        {"class": "MultiEpochDataset", "dataset": part, "multi_epoch": 2},
+        {"class": "VariableDataset", "get_dataset": lambda **_: part},
+        {"class": "DistributeFilesDataset", **files},
+    ]:
+        agree(config, 1)
 
 
 @pytest.mark.parametrize("kind", ["Concat", "MultiEpoch", "Variable", "Postprocessing"])

@@ -86,6 +86,37 @@ def test_orders_tags_and_values(folder, options):
     assert_as_in_returnn({"dataset_opts": str(folder), "data_format": FORMAT, **options})
 
 
+def test_formats_with_dim_objects(folder):
+    from returnn.tensor import Dim, Tensor
+
+    time, pair, classes = Dim(None, name="time"), Dim(2, name="pair"), Dim(256, name="bytes")
+    formats = {
+        "frames": Tensor("frames", dims=[time, pair], feature_dim=pair, dtype="float64"),
+        "text": {
+            "dtype": "int32",
+            "dims": [time],
+            "sparse_dim": classes,
+            "vocab": FORMAT["text"]["vocab"],
+        },
+    }
+    assert_as_in_returnn({"dataset_opts": str(folder), "data_format": formats})
+
+
+def test_real_text(real_data):
+    lines = (real_data / "ntrex/eng.txt").read_text("utf-8").split("\n")[:40]
+    model = str(real_data / "vocab/sentencepiece/test_model.model")
+    text = {**FORMAT["text"], "vocab": {"class": "SentencePieces", "model_file": model}}
+    assert_as_in_returnn(
+        {
+            "dataset_opts": lambda: datasets.Dataset.from_dict({"text": lines}),
+            "data_format": {"text": text},
+            "seq_tag_column": None,
+            "sorting_seq_len_column_data": "text",
+            "seq_ordering": "laplace:.10",
+        }
+    )
+
+
 def test_ways_to_name_the_data(folder):
     files = sorted(map(str, folder.glob("data-*.arrow")))
     for named in (files, lambda: files, lambda: datasets.load_from_disk(folder)):
@@ -142,7 +173,8 @@ def test_audio():
     [
         ({"data_format": {"ids": {"dtype": "int32"}}}, r"says int32\[time\].* is int64\[time\]"),
         ({"data_format": {"frames": {"shape": [None, 3]}}}, r"is float64\[time, 2\]"),
-        ({"data_format": {"ids": {"dims": []}}}, "'dims'.*not supported"),
+        ({"data_format": {"frames": {"dim": 3}}}, r"says float64\[time, 3\]"),
+        ({"data_format": {"ids": {"beam": 1}}}, "'beam'.*not supported"),
         ({"data_format": {"idz": {}}}, "did you mean 'id"),
         ({"seq_tag_column": "name"}, "seq_tag_column"),
     ],

@@ -299,6 +299,16 @@ def test_native_bliss(write):
             rb.pipe(write("bad.xml", content))
 
 
+def test_real_parallel_text(real_data, write, tmp_path):
+    for side, language in [("source", "eng"), ("target", "zho")]:
+        lines = (real_data / f"ntrex/{language}.txt").read_bytes().splitlines(keepends=True)[:200]
+        write(f"{side}.train", b"".join(lines))
+        labels = dict.fromkeys(["UNK", *b"".join(lines[:150]).decode().split()])
+        write(f"{side}.vocab.pkl", pickle.dumps({label: n for n, label in enumerate(labels)}))
+    config = {"class": "TranslationDataset", "path": str(tmp_path), "file_postfix": "train"}
+    assert_same({**config, "unknown_label": "UNK", "seq_ordering": "laplace:.20"}, [1])
+
+
 def test_real_files(real_data):
     folder, model = real_data / "vocab/i6_core", real_data / "vocab/sentencepiece/test_model.model"
     pieces = {"class": "SentencePieces", "model_file": str(model)}

@@ -48,6 +48,12 @@ def test_words(write):
     assert_same({**options, "single_whitespace_split": True}, TEXTS[:20] + ["a\tb c"])
 
 
+def test_a_blank_last_line_is_a_label_with_a_warning(write):
+    with pytest.warns(UserWarning, match="labels ends in a blank line"):
+        ours, _ = assert_same({"vocab_file": write("labels", "UNK\na\n\n")})
+    assert ours.num_labels == 3
+
+
 def test_characters_and_bytes(write):
     characters = write("characters", repr({c: n for n, c in enumerate("@ aktö😀")}))
     assert_same({"class": "CharacterTargets", "vocab_file": characters, "seq_postfix": [1]})
@@ -122,6 +128,22 @@ def test_hugging_face(tokenizer_file, tmp_path):
     with pytest.raises(rb.DataError, match="without its own code"):
         rb.load_vocabulary(tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_tokenizer_by_its_name_on_the_hub(tokenizer_file, tmp_path, monkeypatch):
+    from transformers import PreTrainedTokenizerFast
+
+    live = PreTrainedTokenizerFast(tokenizer_file=str(tokenizer_file))
+    downloaded, commit = tmp_path / "models--some-lab--tiny-1.5B", "0" * 40
+    live.save_pretrained(downloaded / "snapshots" / commit)
+    (downloaded / "snapshots" / commit / "config.json").write_text("{}")
+    (downloaded / "refs").mkdir()
+    (downloaded / "refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert rows(rb.load_vocabulary("some-lab/tiny-1.5B").encode(TEXTS)) == live(TEXTS)["input_ids"]
+    with pytest.raises(rb.DataError, match="some-lab/other: is no vocabulary file"):
+        rb.load_vocabulary("some-lab/other")
 
 
 def test_get_seq_samples_from_its_seed(models):

@@ -104,8 +104,8 @@ class _DataUnpickler(pickle._Unpickler):
             steps[code] = _DataUnpickler._refuse
         for code in _INSPECTED:
             steps[code] = _then_inspect(steps[code])
-        for code, keys in _KEYS_ON_STACK.items():
-            steps[code[0]] = _after_key_check(steps[code[0]], keys)
+        for opcode, keys in _KEYS_ON_STACK.items():
+            steps[opcode[0]] = _after_key_check(steps[opcode[0]], keys)
         steps[pickle.PUT[0]] = _DataUnpickler._put
         steps[pickle.BUILD[0]] = _DataUnpickler._build
         self.dispatch = steps  # type: ignore[misc]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import numbers
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -60,6 +61,12 @@ class Words(Vocabulary):
         self.table = LabelTable.of(
             content if vocab_file is None else read_labels(vocab_file), vocab_file
         )
+        last = self.labels[-1]
+        if isinstance(content, list | None) and len(last) != 1 and not last.strip():
+            warnings.warn(
+                f"{self._name} ends in a blank line, which is a label of its own, as in RETURNN",
+                stacklevel=2,
+            )
         if num_labels not in (None, self.size):
             raise ConfigError(f"num_labels={num_labels}, but {self._name} has {self.size} labels")
         given: dict[str, Any] = dict(

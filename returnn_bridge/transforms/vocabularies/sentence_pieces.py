@@ -76,7 +76,7 @@ class SentencePieceModel(Vocabulary):
             raise ConfigError(f"alpha must be a number from 0, not {alpha!r}")
         self.is_random = bool(enable_sampling)
         nbest_size = whole_number("nbest_size", nbest_size, -1)
-        self._sampling = (nbest_size, alpha) if enable_sampling else ()
+        self._sampling: tuple[Any, ...] = (nbest_size, alpha) if enable_sampling else ()
         self._sampler: PieceSampler | BestListSampler | None = None
         try:
             if enable_sampling:
