@@ -106,6 +106,12 @@ def test_multi_view_collates_whichever_transforms_were_skipped():
     assert set(flips.tolist()) == {0, 1, 2} and set(batch) == {"odd", "views", "seq_tag"}
 
 
+def test_grey_is_not_padded_into_colour():
+    mixed = rb.pipe([{"image": NOISE}, {"image": NOISE[..., 0]}])
+    with pytest.raises(rb.DataError, match=r"seq-1.*RGB\(\)"):
+        list(mixed.map(T.ToImage()).batch(2).collate())
+
+
 def test_a_column_called_views_is_neither_lost_nor_flattened():
     with pytest.raises(rb.ConfigError, match="overwrite the key 'views'"):
         run(T.MultiView([CROP]), NOISE, views=1000)

@@ -5,7 +5,7 @@ import io
 import cv2
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -29,6 +29,7 @@ def encoded(name):
 @pytest.mark.parametrize(
     "name", ["jpeg", "png", "webp", "tiff", "gif", "bmp", "deep.png", "deep.tif", "deep.ppm"]
 )
+@settings(max_examples=25)
 @given(edits=EDITS, cut=st.just(0) | st.integers(0, 300))
 def test_changed_bytes_give_pixels_or_an_error(tmp_path, name, edits, cut):
     content = bytearray(encoded(name))

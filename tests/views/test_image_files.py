@@ -48,6 +48,15 @@ def test_each_stored_mode_reads_in_each_mode(tmp_path, stored, suffix, mode):
     assert np.abs(found.astype(int) - expected).max() <= 1
 
 
+def test_rarer_suffixes_are_read_or_refused_but_not_left_out(tmp_path):
+    for name in ("a.JPG", "b.jfif", "c.pnm"):
+        Image.fromarray(COLOURS).save(tmp_path / name)
+    assert [sample["seq_tag"] for sample in rb.pipe(tmp_path)] == ["a", "b", "c"]
+    (tmp_path / "d.heic").write_bytes(b"\0\0\0\x18ftypheic" + bytes(40))
+    with pytest.raises(rb.DataError, match=r"d\.heic.*no image in a known format"):
+        list(rb.pipe(tmp_path))
+
+
 def test_transparent_palette_entry_becomes_alpha(tmp_path):
     image = Image.fromarray(COLOURS).quantize(4)
     image.save(tmp_path / "a.png", transparency=2)

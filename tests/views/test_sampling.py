@@ -220,6 +220,8 @@ def test_subset():
         (lambda pipe: pipe.views(0), "at least 1"),
         (lambda pipe: pipe.views(2).views(2), "views already"),
         (lambda pipe: pipe.views(2).batch(3), "multiple of 2"),
+        (lambda pipe: rb.concat([pipe.views(2), pipe.views(2)]), "concat first"),
+        (lambda pipe: rb.mix([pipe, pipe.balance_classes(2)]), "mix first"),
         (lambda pipe: pipe.batch(2).views(2), "before the batching"),
         (lambda pipe: pipe.rename({"lable": "y"}), "did you mean 'label'"),
         (lambda pipe: pipe.map(dict).drop("lable"), "did you mean 'label'"),

@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks.harness import Run, drain, workload
 
-IMAGES = 640
+IMAGES = 320
 STEP_IMAGES = 40
 BATCH = 32
 SIDE = 224

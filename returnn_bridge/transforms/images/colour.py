@@ -56,10 +56,7 @@ class ToImage(Keyed):
             raise ConfigError("mean and std have no effect without each other; give both")
         if self.mean is None:
             return
-        self.shift, self.spread = (
-            np.array([settings.number(name, v) for v in np.ravel(values).tolist()])[:, None, None]
-            for name, values in (("mean", self.mean), ("std", self.std))
-        )
+        self.shift, self.spread = _by_channel("mean", self.mean), _by_channel("std", self.std)
         if not name.startswith("float") or np.any(self.spread <= 0):
             raise ConfigError(
                 f"normalising needs a float dtype and std above 0, not {name} and {self.std}"
@@ -257,6 +254,10 @@ class AdditiveGaussian(Keyed):
         sigma = np.float32(self.sigma)
         noisy = [x + sigma * rng.standard_normal(x.shape, np.float32) for x in arrays]
         return [stored_as(new, old.dtype) for new, old in zip(noisy, arrays, strict=True)], {}
+
+
+def _by_channel(name: str, values: Any) -> Array:
+    return np.array([settings.number(name, v) for v in np.ravel(values).tolist()])[:, None, None]
 
 
 def _adjusted(colours: Array, name: str, factor: float) -> Any:

@@ -40,7 +40,7 @@ class _Resampling(ImageTransform):
         names = list(given) if isinstance(given, list | tuple) else [given] * len(self.sources)
         if len(names) != len(self.sources):
             raise ConfigError(f"interpolation={given!r} needs one entry for each of {self.sources}")
-        self.methods = [one_of("interpolation", name, _INTERPOLATIONS) for name in names]
+        self.methods = [str(one_of("interpolation", name, _INTERPOLATIONS)) for name in names]
 
 
 @dataclass
