@@ -15,6 +15,7 @@ from returnn_bridge.core.stream import Stream
 from returnn_bridge.pipes.chain import DEFAULT_MAX_ERRORS, Chain, ResetCallback
 from returnn_bridge.pipes.chain_source import as_source
 from returnn_bridge.pipes.epochs import Passes
+from returnn_bridge.planning.sampling import refuse_groups
 from returnn_bridge.sources.concat import ConcatSource
 from returnn_bridge.sources.formats import open_paths
 from returnn_bridge.sources.join import JoinSource, LengthRatios
@@ -197,4 +198,7 @@ def _compat() -> Any:
 def _open_each(name: str, sources: Iterable[Any]) -> list[Source]:
     if not isinstance(sources, list | tuple):
         raise ConfigError(f"{name} takes a list of data, not {type(sources).__name__}")
-    return [as_source(open_chain(x)) for x in sources]
+    chains = [open_chain(x) for x in sources]
+    for chain in chains:
+        refuse_groups(name, chain.stages)
+    return [as_source(chain) for chain in chains]

@@ -127,7 +127,12 @@ class Plan:
         return replace(taken, repeat=copy)
 
     def keep(self, mask: Array, reason: str = "filtered") -> Plan:
-        """The rows where ``mask`` is true; the others are counted under ``reason``."""
+        """The rows where ``mask`` is true; the others are counted under ``reason``.
+
+        The rows of a unit stay or go together.
+        """
+        if self.unit > 1:
+            mask = np.asarray(mask).reshape(-1, self.unit).all(axis=1).repeat(self.unit)
         lost = len(self) - int(np.count_nonzero(mask))
         return self.take(mask).counted(**{reason: lost}) if lost else self
 

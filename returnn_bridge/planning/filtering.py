@@ -72,6 +72,6 @@ class UniqueTags(WholeEpochStage):
     same_every_epoch = True
 
     def apply(self, plan: Plan, context: Context) -> Plan:
-        keep = np.zeros(len(plan), bool)
-        keep[np.unique(plan.tags(), return_index=True)[1]] = True
-        return plan.keep(keep)
+        keep = np.zeros(len(plan) // plan.unit, bool)
+        keep[np.unique(plan.tags()[:: plan.unit], return_index=True)[1]] = True
+        return plan.keep(keep.repeat(plan.unit))

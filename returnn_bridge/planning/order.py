@@ -110,16 +110,17 @@ class OrderBy(Stage):
         order = np.asarray(self.function(_Lengths(plan), context.rng()))
         if order.size == 0:
             order = np.zeros(0, np.int64)
+        size, unit = len(plan) // plan.unit, plan.unit
         valid = order.ndim == 1 and order.dtype.kind in "iu"
-        if not valid or np.any(order < 0) or np.any(order >= len(plan)):
+        if not valid or np.any(order < 0) or np.any(order >= size):
             raise ConfigError(
                 f"the ordering function {function_name(self.function)} must return integers "
-                f"from 0 to {len(plan) - 1} in one dimension, not {order!r}"
+                f"from 0 to {size - 1} in one dimension, not {order!r}"
             )
-        order = order.astype(np.int64)
+        order = (order.astype(np.int64)[:, None] * unit + np.arange(unit)).ravel()
         used = np.count_nonzero(np.bincount(order, minlength=len(plan)))
         drawn = plan.take(order) if used == len(order) else plan.draw(order)
-        return replace(drawn, unit=1).counted(filtered=len(plan) - used, repeated=len(order) - used)
+        return drawn.counted(filtered=len(plan) - used, repeated=len(order) - used)
 
     @property
     def window_size(self) -> int:
@@ -127,13 +128,13 @@ class OrderBy(Stage):
 
 
 class _Lengths(Mapping[str, IntArray]):
-    """Each key's lengths, gathered only if the function looks at them."""
+    """Each key's lengths, one for each unit of rows, gathered only if they are looked at."""
 
     def __init__(self, plan: Plan):
         self._plan = plan
 
     def __getitem__(self, key: str) -> IntArray:
-        return self._plan.lengths(key).astype(np.int64)
+        return self._plan.lengths(key)[:: self._plan.unit].astype(np.int64)
 
     def __contains__(self, key: object) -> bool:
         return key in self._plan.sequence_keys()

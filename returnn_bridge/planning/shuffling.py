@@ -46,7 +46,8 @@ class Shuffle(Stage):
         if blocks is None:
             return plan.take_groups(shuffle_within(np.arange(size), even_bounds(size, window), rng))
         owners = np.searchsorted(blocks, plan.index[:: plan.unit], side="right") - 1
-        return replace(plan.take_groups(shuffle_blocks(owners, window, rng)), local=True)
+        order = shuffle_blocks(owners, window, rng, context.world_size)
+        return replace(plan.take_groups(order), local=True)
 
     def _batch_order(self, plan: Plan, rng: np.random.Generator) -> IntArray:
         width = plan.step_batches
@@ -71,15 +72,19 @@ def shuffle_within(order: IntArray, bounds: IntArray, rng: np.random.Generator) 
     return order
 
 
-def shuffle_blocks(owners: IntArray, window: int, rng: np.random.Generator) -> IntArray:
+def shuffle_blocks(owners: IntArray, window: int, rng: np.random.Generator, ranks: int) -> IntArray:
     """Permute the blocks that own the rows, then the rows of the blocks that fit one window."""
     by_block = stable_order(owners)
     sizes = np.bincount(owners)
     blocks = rng.permutation(np.flatnonzero(sizes))
     order = by_block[expand_runs(offsets_of(sizes)[blocks], sizes[blocks])]
     edges = offsets_of(sizes[blocks])
+    # Two ranks whose runs meet inside a window would both decode all of it.
+    meeting = np.searchsorted(edges, np.arange(1, ranks) * len(owners) // ranks, side="right") - 1
+    walls = np.unique(np.concatenate([meeting, meeting + 1, [len(blocks)]]))
     cuts = [0]
     while cuts[-1] < len(blocks):
         fitting = int(np.searchsorted(edges, edges[cuts[-1]] + window, side="right")) - 1
-        cuts.append(max(fitting, cuts[-1] + 1))
+        wall = int(walls[np.searchsorted(walls, cuts[-1], side="right")])
+        cuts.append(max(min(fitting, wall), cuts[-1] + 1))
     return shuffle_within(order, edges[cuts], rng)

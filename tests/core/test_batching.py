@@ -162,3 +162,26 @@ def test_tight_batches_keep_every_row_and_every_limit(tier, count, max_seqs):
     )
     assert sorted(all_tags(batches)) == sorted(f"t{number}" for number in range(count))
     assert all(max(b) * len(b) <= 30 and len(b) <= (max_seqs or 30) for b in lengths_of(batches))
+
+
+def cropped(sample, rng):
+    return {**sample, "data": sample["data"][: rng.integers(1, 9)]}
+
+
+@pytest.mark.parametrize(
+    "stage",
+    [
+        lambda p: p.random_map(cropped).filter_length(min=3),
+        lambda p: p.order("laplace:2", partition_epoch=3),
+        lambda p: p.order("random", repeat_epoch=2),
+        lambda p: p.order(unique_tags=True),
+        lambda p: p.order(tags=["seq-3", "seq-4", "seq-8"]),
+        lambda p: p.order(lambda lengths, rng: rng.permutation(len(lengths["data"]))),
+    ],
+)
+def test_no_stage_parts_the_views_of_a_row(stage):
+    views = rb.pipe([{"data": np.arange(9)} for _ in range(25)]).views(2)
+    batches = [[(s["seq_tag"], s["view_idx"]) for s in b] for b in stage(views).shuffle().batch(4)]
+    assert batches
+    for batch in batches:
+        assert batch == [(tag, view) for tag, _ in batch[::2] for view in (0, 1)]
