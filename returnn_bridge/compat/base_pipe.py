@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-
-from returnn_bridge.core.stage import BaseStage
-from returnn_bridge.core.types import Sample
+from returnn_bridge.compat.sample_lists import ListSamples, with_arrays
+from returnn_bridge.core.stage import BaseStage, Stage
 from returnn_bridge.pipes.chain import Chain
 from returnn_bridge.pipes.datapipe import Pipe
 from returnn_bridge.pipes.epochs import Passes
 from returnn_bridge.pipes.objects import open_object
+from returnn_bridge.pipes.planner import Planner
 from returnn_bridge.sources.in_memory import open_in_memory
 
 
@@ -34,10 +33,13 @@ class ReturnnPipe(Pipe):
     ):
         super().__init__(chain, passes)
         self._listener = listener or EpochListener()
+        # The chain itself stays as it is, since later pipes add to it.
+        if _ends_in_lists(chain):
+            self._planner = Planner(chain.then(ListSamples()))
 
     def _continue(self, dataset: Any, *stages: BaseStage) -> None:
         """Become ``dataset``, a pipe or any other iterable of samples, with further stages."""
-        if not isinstance(dataset, Pipe):
+        if not is_own_pipe(dataset):
             source = open_in_memory(dataset)
             dataset = Pipe(Chain(open_object(dataset) if source is None else source))
         listener = dataset._listener if isinstance(dataset, ReturnnPipe) else None
@@ -51,13 +53,28 @@ class ReturnnPipe(Pipe):
 
     def _items(self) -> Iterator[Any]:
         for item in super()._items():
-            if isinstance(item, list):
-                yield [_with_arrays(sample) for sample in item]
+            if type(item) is list:
+                yield [with_arrays(sample) for sample in item]
             else:
-                yield _with_arrays(item)
+                yield with_arrays(item)
 
 
-def _with_arrays(sample: Sample) -> Sample:
-    if not isinstance(sample, dict):
-        return sample
-    return {k: np.array(v) if isinstance(v, str | np.generic) else v for k, v in sample.items()}
+def _ends_in_lists(chain: Chain) -> bool:
+    """Whether it makes batches, and no stage sees their values."""
+    for stage in reversed(chain.stages):
+        if not isinstance(stage, Stage):
+            return False
+        if stage.makes_batches:
+            return True
+    return False
+
+
+def is_own_pipe(dataset: Any) -> bool:
+    """Whether its chain says all that it does. A subclass may iterate in a way of its own."""
+    return isinstance(dataset, Pipe) and not overrides(dataset, "__iter__")
+
+
+def overrides(instance: Any, *methods: str) -> bool:
+    """Whether a user's subclass has replaced one of these methods of ours."""
+    homes = (getattr(getattr(instance, name), "__module__", None) or "" for name in methods)
+    return not all(home.startswith("returnn_bridge.") for home in homes)

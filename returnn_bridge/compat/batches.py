@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader
 
+from returnn_bridge.compat.base_pipe import is_own_pipe
+from returnn_bridge.compat.sample_lists import SampleList
 from returnn_bridge.core.checks import known_keys, whole_number
 from returnn_bridge.core.errors import ConfigError
 from returnn_bridge.core.ragged import Ragged
 from returnn_bridge.core.rows import Rows, as_sample
-from returnn_bridge.core.types import TAG, Sample
+from returnn_bridge.core.types import TAG, Sample, Tally
 from returnn_bridge.pipes.collation import Collate
 from returnn_bridge.pipes.datapipe import Pipe
 from returnn_bridge.pipes.layout import lay_out
@@ -30,20 +32,23 @@ class ReturnnCollate(Collate):
 
     packing: Mapping[str, Any] | None = None
 
-    def collate(self, rows: Rows, tally: defaultdict[str, int]) -> dict[str, Any]:
+    def collate(self, rows: Rows, tally: Tally) -> dict[str, Any]:
         columns: dict[str, Any] = dict(rows.columns)
         shared = {key: np.array(columns.pop(key)[0]) for key in _OF_THE_FIRST if key in columns}
-        if "complete_frac" in columns:
-            shared["complete_frac"] = np.array(columns.pop("complete_frac").max())
+        if (fractions := columns.pop("complete_frac", None)) is not None:
+            shared["complete_frac"] = np.array(fractions[fractions.argmax()])
         rows = Rows(rows.tags, columns)
-        if self.packing is None:
-            return {**super().collate(rows, tally), **shared}
-        known_keys("packing's per_key", self.packing.get("per_key") or (), columns)
-        layouts = {k: self._layout(k) for k, c in columns.items() if isinstance(c, Ragged)}
+        batch = super().collate(rows, tally) if self.packing is None else self._packed(rows, tally)
+        batch.update(shared)
+        return batch
+
+    def _packed(self, rows: Rows, tally: Tally) -> dict[str, Any]:
+        known_keys("packing's per_key", (self.packing or {}).get("per_key") or (), rows.columns)
+        layouts = {k: self._layout(k) for k, c in rows.columns.items() if isinstance(c, Ragged)}
         packed = {key: layout is not None for key, layout in layouts.items()}
         batch = Collate(packed=packed).collate(rows, tally)
         batch.update({f"{key}:packed": layout for key, layout in layouts.items() if layout})
-        return {**batch, **shared}
+        return batch
 
     def _layout(self, key: str) -> dict[str, int] | None:
         packing = self.packing or {}
@@ -52,6 +57,9 @@ class ReturnnCollate(Collate):
             return None
         gap = whole_number("packing's gap", own.get("gap", 0), 0)
         return {"gap": gap, "align": whole_number("packing's align", own.get("align", 1))}
+
+
+_PADDING = ReturnnCollate()
 
 
 def collate_batch(
@@ -66,11 +74,28 @@ def collate_batch(
         known_keys("packing", packing, ("gap", "align", "per_key"))
         for own in (packing.get("per_key") or {}).values():
             known_keys("packing's per_key", own, ("gap", "align", "packed"))
-    rows = Rows.from_samples([as_sample(sample, row) for row, sample in enumerate(batch)])
-    collated = ReturnnCollate(packing=packing).collate(rows, defaultdict(int))
+    stage = _PADDING if packing is None else ReturnnCollate(packing=packing)
+    rows = batch.take_rows() if isinstance(batch, SampleList) else None
+    if rows is not None:
+        return stage.collate(rows, defaultdict(int))
+    samples = [as_sample(sample, row) for row, sample in enumerate(batch)]
+    collated = stage.collate(Rows.from_samples(samples), defaultdict(int))
     if TAG not in batch[0]:
         del collated[TAG]
     return collated
+
+
+class _Loader(DataLoader[Any]):
+    """For a pipe that collates by itself."""
+
+    def __init__(self, dataset: Pipe, **options: Any):
+        super().__init__(dataset, **options)
+        self._pipe = dataset
+
+    def __iter__(self) -> Any:
+        batches = super().__iter__()  # in any case, since it draws from torch's generator
+        # Without workers, torch's iterator does nothing but slow down small batches.
+        return batches if self.num_workers or self.pin_memory else iter(self._pipe)
 
 
 def create_data_loader_from_batches(
@@ -80,18 +105,18 @@ def create_data_loader_from_batches(
     options = dict(loader_opts or {})
     for name in options.keys() & {"batch_size", "collate_fn"}:
         raise ConfigError(f"loader_opts cannot set {name!r}: the batches are made already")
-    collate: Callable[[Any], Any] = collate_batch
-    workers = 1
-    if isinstance(batches_dataset, Pipe):
-        workers = 1 if "num_workers" in options else _default_workers(batches_dataset)
-        # As a stage, collation fills whole batches and builds no sample.
-        batches_dataset, collate = batches_dataset.then(ReturnnCollate()), _as_it_is
-    if options.setdefault("num_workers", workers):
+    is_own = is_own_pipe(batches_dataset)
+    if "num_workers" not in options:
+        options["num_workers"] = _default_workers(batches_dataset) if is_own else 1
+    if options["num_workers"]:
         options.setdefault("persistent_workers", True)
         if options.get("multiprocessing_context") in (None, "spawn_non_daemonic"):
             options["multiprocessing_context"] = "spawn"
         options["worker_init_fn"] = partial(_start_worker, options.get("worker_init_fn"))
-    return DataLoader(batches_dataset, batch_size=None, collate_fn=collate, **options)
+    if is_own:
+        collated = batches_dataset.then(_PADDING)
+        return _Loader(collated, batch_size=None, collate_fn=_as_it_is, **options)
+    return DataLoader(batches_dataset, batch_size=None, collate_fn=collate_batch, **options)
 
 
 def _default_workers(pipe: Pipe) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-from returnn_bridge.compat.base_pipe import ReturnnPipe
+from returnn_bridge.compat.base_pipe import ReturnnPipe, is_own_pipe
 from returnn_bridge.compat.options import unsupported
 from returnn_bridge.compat.stages import (
     BATCH_NUMBER,
@@ -129,7 +129,7 @@ class ShufflingDataPipe(ReturnnPipe):
         monotonic_data_keys: Sequence[str],
         seed: int | None = None,
     ):
-        if not isinstance(dataset, Pipe):
+        if not is_own_pipe(dataset):
             dataset = Pipe(Chain(_Unbatched(dataset), (Regroup(),)))
         window = whole_number("buffer_size", buffer_size)
         shuffle = ShuffleBlocks(window, _draws(seed, dataset), tuple(monotonic_data_keys or ()))

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from returnn_bridge.compat.base_pipe import EpochListener, ReturnnPipe
+from returnn_bridge.compat.base_pipe import EpochListener, ReturnnPipe, overrides
 from returnn_bridge.compat.callbacks import (
     ReturnnDatasetResetDefaultEpochCounterCallback,
     WithoutArguments,
@@ -25,7 +25,10 @@ from returnn_bridge.core.source import Source
 from returnn_bridge.core.types import Sample
 from returnn_bridge.pipes.chain import Chain
 from returnn_bridge.planning.positions import Positions, with_positions
-from returnn_bridge.sources.returnn_live import LiveStream, optional
+from returnn_bridge.sources.returnn_live import PROTOCOL, LiveStream, optional
+
+# A subclass that changes one of these is read through them, like a live dataset.
+_READING = (*PROTOCOL, "get_data_keys")
 
 
 class ReturnnDatasetIterDataPipe(ReturnnPipe):
@@ -49,7 +52,8 @@ class ReturnnDatasetIterDataPipe(ReturnnPipe):
                 stacklevel=2,
             )
         passes = passes_of(callback, dataset)
-        own = dataset._chain if isinstance(dataset, Dataset) else None
+        is_own = isinstance(dataset, Dataset) and not overrides(dataset, *_READING)
+        own = dataset._chain if is_own else None
         chain = Chain(_Positioned(dataset), sharding=None if own is None else own.sharding)
         if passes is None:
             if own is not None and is_planned(dataset):

@@ -21,11 +21,11 @@ from returnn_bridge.core.source import Source
 from returnn_bridge.core.stream import Stream
 from returnn_bridge.core.types import TAG, Array, IntArray, Sample
 
-_PROTOCOL = ("init_seq_order", "is_less_than_num_seqs", "load_seqs", "get_data", "get_tag")
+PROTOCOL = ("init_seq_order", "is_less_than_num_seqs", "load_seqs", "get_data", "get_tag")
 
 
 def is_live_dataset(x: Any) -> bool:
-    return not isinstance(x, type) and all(callable(getattr(x, name, None)) for name in _PROTOCOL)
+    return not isinstance(x, type) and all(callable(getattr(x, name, None)) for name in PROTOCOL)
 
 
 def open_live(dataset: Any, *, sharded: bool = False) -> LiveStream:

@@ -40,7 +40,9 @@ def static(count=10, **options):
 
 def assert_same(found, expected, path="value"):
     """Nested lists and dicts agree in types, dtypes, shapes and values."""
-    assert type(found) is type(expected), path
+    assert isinstance(found, list) if type(expected) is list else type(found) is type(expected), (
+        path
+    )
     if isinstance(expected, dict):
         assert set(found) == set(expected), path
         for key in expected:

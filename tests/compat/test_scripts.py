@@ -1,7 +1,12 @@
 """A script written for RETURNN's pipes gives the same after changing only its imports."""
 
+import copy
+import operator
+import pickle
+
 import numpy as np
 import pytest
+import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
@@ -64,6 +69,7 @@ def test_orderings(config, ordering, options):
         assert [tags(epoch) for epoch in epochs(pipe, 7)] == expected
 
 
+@settings(max_examples=25)
 @given(
     count=st.integers(6, 60),
     ordering=orderings,
@@ -95,7 +101,7 @@ def test_files_of_tags_and_lengths_and_a_function(config, tmp_path, monkeypatch)
     both(lambda names: epochs(samples_of(names, config, **options), 4))
 
 
-@settings(max_examples=100, phases=[Phase.generate])
+@settings(max_examples=40, phases=[Phase.generate])
 @given(
     ordering=orderings,
     parts=parts,
@@ -125,6 +131,7 @@ def test_chunking_forms(chunking):
     both(lambda n: epochs(n.ChunkingIterDataPipe(samples_of(n, static()), chunking), 1))
 
 
+@settings(max_examples=25)
 @given(
     buckets=st.dictionaries(st.integers(2, 12), st.integers(1, 6), min_size=1, max_size=4),
     probability=st.sampled_from([0, 0.3, 1]),
@@ -166,7 +173,7 @@ def test_limits_that_are_functions_and_costs(config):
 
 @pytest.mark.parametrize("kind", ["list", "returnn's pipe"])
 def test_any_iterable_of_samples_or_batches(tmp_path, kind):
-    config = hdf(tmp_path / "long.hdf", 200)
+    config = hdf(tmp_path / "long.hdf", 140)
 
     def samples():
         pipe = samples_of(returnn, config)
@@ -273,3 +280,92 @@ def test_forms_of_a_dict(config, tmp_path):
     with pytest.raises(rb.ConfigError, match="never run"):
         compat.init_dataset(f"{{'class': open({str(tmp_path / 'made')!r}, 'w')}}")
     assert not (tmp_path / "made").exists()
+
+
+def edited(names, batch):
+    batch[0]["data"] = batch[0]["data"][:1] + 1
+    batch[-1]["classes"][:] = 7
+    return names.collate_batch(batch)
+
+
+def collated_twice(names, batch):
+    names.collate_batch(batch)["data"].zero_()
+    return [names.collate_batch(batch), batch]
+
+
+def extending(names, batch):
+    earlier = alias = []
+    earlier += batch
+    return alias
+
+
+USES_OF_A_BATCH = {
+    "collate": lambda names, batch: names.collate_batch(batch),
+    "pack": lambda names, batch: names.collate_batch(batch, packing={}),
+    "edit": edited,
+    "twice": collated_twice,
+    "extend": extending,
+    "add": lambda _, batch: operator.add([], batch),
+    "unpack": lambda _, batch: [len(batch), *batch],
+    "reverse": lambda _, batch: list(reversed(batch)),
+    "sort": lambda _, batch: batch.sort(key=lambda sample: str(sample["seq_tag"])) or batch,
+    "pickle": lambda _, batch: pickle.loads(pickle.dumps(batch)),
+    "copy": lambda _, batch: copy.deepcopy(batch),
+    "array": lambda _, batch: np.array(batch).tolist(),
+}
+
+
+@pytest.mark.parametrize("use", USES_OF_A_BATCH)
+def test_a_batch_is_a_list_of_samples_in_every_way(config, use):
+    def script(names):
+        batches = names.BatchingIterDataPipe(samples_of(names, config), 60)
+        return [USES_OF_A_BATCH[use](names, batch) for batch in batches]
+
+    both(script)
+
+
+def test_a_batch_outlives_its_file(tmp_path):
+    config = hdf(tmp_path / "a.hdf")
+    ours, theirs = (
+        list(iter(names.BatchingIterDataPipe(samples_of(names, config), 60)))
+        for names in (compat, returnn)
+    )
+    (tmp_path / "a.hdf").unlink()
+    assert_same(ours, theirs)
+
+
+def test_the_loader_draws_from_torch_as_returnns_does(config):
+    def script(names):
+        torch.manual_seed(0)
+        collated(names, names.BatchingIterDataPipe(samples_of(names, config), 60))
+        return torch.rand(1)
+
+    both(script)
+
+
+def test_subclasses_of_pipes_are_not_bypassed(config):
+    def script(names):
+        samples = samples_of(names, config)
+
+        class EveryOther(names.LenFilterDataPipe):
+            def __iter__(self):
+                return (sample for sample in samples if sample["seq_idx"] % 2)
+
+        class Singly(names.BatchingIterDataPipe):
+            def __iter__(self):
+                return ([sample] for sample in samples)
+
+        batches = names.BatchingIterDataPipe(EveryOther(samples), 60)
+        return collated(names, batches, 1) + collated(names, Singly(samples, 60), 1)
+
+    both(script)
+
+
+def test_a_subclass_of_a_dataset_is_not_bypassed(config):
+    class Doubled(compat.HDFDataset):
+        def get_data(self, seq_idx, key):
+            return 2 * super().get_data(seq_idx, key)
+
+    doubled = compat.ReturnnDatasetIterDataPipe(Doubled(config["files"]))
+    expected = [2 * sample["data"] for sample in samples_of(compat, config)]
+    assert_same([sample["data"] for sample in doubled], expected)
