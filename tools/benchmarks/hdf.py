@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
 import multiprocessing
 import os
 import statistics
+import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness import Run, drain, workload
+from benchmarks.returnn_scripts import ORDERING, against_returnn, returnn_names, with_loader
 
-ORDERING = "laplace:.1000"
 VOCABULARY = 10_000
 
 
@@ -33,13 +32,13 @@ def token_pairs(count: int, seed: int = 0) -> dict[str, tuple[np.ndarray, np.nda
     }
 
 
-def write_token_pairs(path: Path, count: int, *, variable_tags: bool = True) -> None:
+def write_token_pairs(path: Path, count: int) -> None:
     """:func:`token_pairs` as a contiguous file in RETURNN's layout."""
     import h5py
 
     pairs = token_pairs(count)
     with h5py.File(path, "w") as file:
-        _write_index(file, [lengths for _, lengths in pairs.values()], VOCABULARY, variable_tags)
+        _write_index(file, [n for _, n in pairs.values()], VOCABULARY, variable_tags=True)
         file["inputs"], file["targets/data/classes"] = (values for values, _ in pairs.values())
         file["targets/labels/classes"] = np.array([b"dummy-label"])
         file.create_group("targets/size").attrs["classes"] = [VOCABULARY, 1]
@@ -76,7 +75,7 @@ def write_chunked_features(path: Path, count: int) -> None:
     writer.close()
 
 
-def _write_index(file: Any, lengths: list[np.ndarray], dim: int, variable_tags: bool) -> None:
+def _write_index(file: Any, lengths: list[np.ndarray], dim: int, *, variable_tags: bool) -> None:
     import h5py
 
     tags = [b"corpus/seq-%d" % number for number in range(len(lengths[0]))]
@@ -92,69 +91,36 @@ def chain(path: Path, budget: int, max_seqs: int) -> Iterable[Any]:
     return rb.Loader(pipe.collate())
 
 
-def returnn_script(names: Any, path: Path, budget: int, max_seqs: int) -> Iterable[Any]:
-    """What a RETURNN user writes. ``names`` is RETURNN's classes, or ``compat``."""
-    with contextlib.redirect_stdout(io.StringIO()):
-        config = {"class": "HDFDataset", "files": [str(path)], "seq_ordering": ORDERING}
-        samples = names.ReturnnDatasetIterDataPipe(names.init_dataset(config))
-    batches = names.BatchingIterDataPipe(samples, batch_size=budget, max_seqs=max_seqs)
-    return names.create_data_loader_from_batches(batches, {"num_workers": 0})
+def _config(path: Path) -> dict[str, Any]:
+    return {"class": "HDFDataset", "files": [str(path)], "seq_ordering": ORDERING}
 
 
-def returnn_names() -> Any:
-    from types import SimpleNamespace
-
-    from returnn.datasets import hdf, init_dataset  # noqa: F401  (imported before the clock starts)
-    from returnn.torch.data import pipeline, returnn_dataset_wrapper
-
-    names = {**vars(pipeline), **vars(returnn_dataset_wrapper), "init_dataset": init_dataset}
-    return SimpleNamespace(**names)
+def _epochs(run: Run, target: float, path: Path, count: int, *limits: int) -> dict[str, float]:
+    ours = partial(chain, path, *limits)
+    return against_returnn(run, target, ours, count, _config(path), *limits)[0]
 
 
-def _side(name: str) -> Callable[[Path, int, int], Iterable[Any]]:
-    """How each contender opens a file, with its modules loaded."""
-    if name == "RETURNN":
-        return partial(returnn_script, returnn_names())
-    import returnn_bridge as rb
-    import returnn_bridge.sources.hdf
-    from returnn_bridge import compat
-
-    _ = rb.Loader, rb.pipe, compat.HDFDataset, compat.create_data_loader_from_batches
-    return chain if name == "chain" else partial(returnn_script, compat)
-
-
-def _epoch(run: Run, name: str, path: Path, count: int, budget: int, max_seqs: int) -> float:
-    side = _side(name)
-
-    def one_pass() -> None:
-        delivered = sum(len(batch["seq_tag"]) for batch in side(path, budget, max_seqs))
-        if delivered != count:
-            raise RuntimeError(f"{name} delivered {delivered} of {count} sequences")
-
-    return run.time(name, one_pass, peer=name == "RETURNN")
-
-
-def _against_returnn(run: Run, target: float, *epoch: Any) -> dict[str, float]:
-    seconds = {name: _epoch(run, name, *epoch) for name in ("chain", "compat", "RETURNN")}
-    peer = seconds.pop("RETURNN")
-    for name, own in seconds.items():
-        run.report(f"{name} against RETURNN", peer / own, at_least=target)
-    return seconds
-
-
-def _hand_written_loader(sequences: list[dict[str, Any]], batches: list[list[int]]) -> Any:
-    """The usual way by hand: tensors in memory, given batches, and ``pad_sequence``."""
+def _pad(samples: Sequence[dict[str, Any]]) -> dict[str, Any]:
     import torch
 
-    def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
-        batch = {}
-        for key in samples[0]:
-            rows = [sample[key] for sample in samples]
-            batch[key] = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
-            batch[f"{key}:seq_len"] = torch.tensor([row.shape[0] for row in rows])
-        return batch
+    batch = {}
+    for key in samples[0]:
+        rows = [sample[key] for sample in samples]
+        batch[key] = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        batch[f"{key}:seq_len"] = torch.tensor([row.shape[0] for row in rows])
+    return batch
 
-    return torch.utils.data.DataLoader(sequences, batch_sampler=batches, collate_fn=collate)
+
+def _time_grain(run: Run, sequences: list[dict[str, Any]], batch_size: int) -> float | None:
+    try:
+        import grain
+    except ImportError:
+        print("Grain is not installed, so it is left out; the bench extra has it", file=sys.stderr)
+        return None
+    batches = grain.MapDataset.source(sequences).batch(batch_size, batch_fn=_pad)
+    # Its threads only slow down data that is in memory.
+    reader = batches.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
+    return run.time("Grain, in memory", lambda: drain(reader), peer=True)
 
 
 @workload("A", "HDF, pairs of 5-60 tokens")
@@ -163,20 +129,19 @@ def short_sequences(run: Run) -> None:
 
     count = run.scaled(300_000)
     path = run.made("pairs.hdf", partial(write_token_pairs, count=count))
-    seconds = _against_returnn(run, 150, path, count, 8000, 500)
-    fixed = run.made(
-        "pairs-fixed.hdf", partial(write_token_pairs, count=count, variable_tags=False)
-    )
-    run.time("chain, tags of fixed length", lambda: drain(chain(fixed, 8000, 500)))
+    seconds = _epochs(run, 150, path, count, 8000, 500)
 
-    # Loading and batching are left off its clock.
+    # These peers get tensors in memory and our order; loading and sorting are off their clocks.
     columns = [torch.from_numpy(v).split(n.tolist()) for v, n in token_pairs(count).values()]
     sequences = [{"data": a, "classes": b} for a, b in zip(*columns, strict=True)]
     batches = [[int(tag.split("-")[1]) for tag in b["seq_tag"]] for b in chain(path, 8000, 500)]
-    loader = _hand_written_loader(sequences, batches)
+    loader = torch.utils.data.DataLoader(sequences, batch_sampler=batches, collate_fn=_pad)
     by_hand = run.time("DataLoader by hand, in memory", lambda: drain(loader), peer=True)
     for name, own in seconds.items():
-        run.report(f"{name} against the DataLoader by hand", by_hand / own, at_least=1.5)
+        run.report(f"{name} against that DataLoader", by_hand / own, at_least=1.5)
+    ordered = [sequences[row] for batch in batches for row in batch]
+    if grain := _time_grain(run, ordered, count // len(batches)):
+        run.report("chain against Grain", grain / seconds["chain"])
 
 
 def _features(run: Run, name: str, write: Callable[[Path, int], None], target: float) -> None:
@@ -189,13 +154,19 @@ def _features(run: Run, name: str, write: Callable[[Path, int], None], target: f
             while file.readinto(buffer.data):
                 pass
 
+    # The cache holds a file that was just written in smaller pieces than one that was read.
+    if hasattr(os, "posix_fadvise"):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    read_through()
     run.time("limit: sequential read()", read_through)
     content = np.fromfile(path, np.uint8)
     pieces = np.split(content, range(len(buffer), len(content), len(buffer)))
     run.time("limit: memcpy", lambda: [np.copyto(buffer[: len(p)], p) for p in pieces])
     pieces.clear()
     del content
-    _against_returnn(run, target, path, count, 20_000, 200)
+    _epochs(run, target, path, count, 20_000, 200)
 
 
 @workload("B", "HDF, contiguous, 100-900 x 80 float32")
@@ -215,11 +186,18 @@ def _peak_megabytes() -> float:
 
 def _first_batch(name: str, path: Path) -> tuple[float, float]:
     """Seconds, and by how much the peak of resident memory rose, mapped pages included."""
-    side = _side(name)
+    import returnn_bridge as rb
+    import returnn_bridge.sources.hdf
+    from returnn_bridge import compat
+
+    _ = rb.Loader, rb.pipe, compat.HDFDataset, compat.BatchingIterDataPipe, compat.collate_batch
+    _ = compat.init_dataset, compat.ReturnnDatasetIterDataPipe  # imports are not timed
+    names = returnn_names() if name == "RETURNN" else compat
+    side = partial(chain, path) if name == "chain" else partial(with_loader, names, _config(path))
     with tempfile.TemporaryDirectory() as cache:
         os.environ["RETURNN_BRIDGE_CACHE"] = cache
         before, start = _peak_megabytes(), time.perf_counter()
-        next(iter(side(path, 8000, 500)))
+        next(iter(side(8000, 500)))
         return time.perf_counter() - start, _peak_megabytes() - before
 
 

@@ -6,21 +6,22 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import Run, drain, workload
+from benchmarks.harness import Run, workload
+from benchmarks.hdf import VOCABULARY, token_pairs
+from benchmarks.returnn_scripts import ORDERING, Batches, compat_sides, time_epoch
 
 KEYS = ("data", "classes")
+BATCH_SIZE = 128
 
 
 def write_pairs(path: Path, count: int) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    rng = np.random.default_rng(0)
-    columns = {}
-    for key in KEYS:
-        offsets = np.append(0, np.cumsum(rng.integers(5, 61, count))).astype(np.int32)
-        tokens = rng.integers(0, 10_000, offsets[-1], dtype=np.int32)
-        columns[key] = pa.ListArray.from_arrays(offsets, tokens)
+    columns = {
+        key: pa.ListArray.from_arrays(np.append(0, lengths.cumsum()).astype(np.int32), tokens)
+        for key, (tokens, lengths) in token_pairs(count).items()
+    }
     pq.write_table(pa.table(columns), path, row_group_size=10_000)
 
 
@@ -33,39 +34,42 @@ def token_lists(run: Run) -> None:
 
     import returnn_bridge as rb
 
-    count, batch_size = run.scaled(300_000), 128
-    path = run.made("pairs.parquet", lambda path: write_pairs(path, count))
+    count = run.scaled(300_000)
+    path = run.made("token-pairs.parquet", lambda path: write_pairs(path, count))
     datasets.disable_progress_bars()
-    # The peer's conversion to Arrow files is not timed; our opening and decoding are.
+    # The peer's conversion to Arrow files is not timed; the chain's opening and decoding are.
     mapped = run.made(
-        "pairs-datasets", lambda folder: datasets.Dataset(pq.read_table(path)).save_to_disk(folder)
+        "token-pairs", lambda folder: datasets.Dataset(pq.read_table(path)).save_to_disk(folder)
     )
-
-    def ours() -> None:
-        drain(rb.Loader(rb.pipe(path).shuffle().batch(batch_size).collate()))
-
-    def ours_by_budget() -> None:
-        pipe = rb.pipe(path).order("laplace:.1000").batch(max_padded=8000, max_seqs=500)
-        drain(rb.Loader(pipe.collate()))
-
-    def ours_from_datasets() -> None:
-        dataset = datasets.load_from_disk(mapped)
-        drain(rb.Loader(rb.pipe(dataset).shuffle().batch(batch_size).collate()))
 
     def peer() -> None:
         dataset = datasets.load_from_disk(mapped).with_format("numpy")
         order = np.random.default_rng(0).permutation(count)
-        for begin in range(0, count, batch_size):
-            batch = dataset[order[begin : begin + batch_size]]
+        for begin in range(0, count, BATCH_SIZE):
+            batch = dataset[order[begin : begin + BATCH_SIZE]]
             for key in KEYS:
                 pad_sequence([torch.from_numpy(row) for row in batch[key]], batch_first=True)
 
+    def chain() -> Batches:
+        return rb.Loader(rb.pipe(path).shuffle().batch(BATCH_SIZE).collate())
+
+    def chain_by_budget() -> Batches:
+        pipe = rb.pipe(path).order(ORDERING).batch(max_padded=8000, max_seqs=500)
+        return rb.Loader(pipe.collate())
+
+    # RETURNN reads tables only through datasets, so compat starts from the peer's files.
+    tokens = {"dtype": "int32", "shape": [None], "sparse": True, "dim": VOCABULARY}
+    config = {
+        "class": "HuggingFaceDataset",
+        "dataset_opts": str(mapped),
+        "data_format": dict.fromkeys(KEYS, tokens),
+        "seq_tag_column": None,
+        "seq_ordering": "random",
+    }
+    sides = {"chain": chain, f"chain, {ORDERING}": chain_by_budget}
     theirs = run.time("datasets, Arrow-mapped, whole batches", peer, peer=True)
     limit = run.time("limit: read_table", lambda: pq.read_table(path))
-    run.report("limit over datasets", theirs / limit)
-    for name, one_pass, target in (
-        (f"batches of {batch_size}", ours, 10),
-        ("laplace:.1000, 8,000 padded", ours_by_budget, 10),
-        ("the datasets object itself", ours_from_datasets, None),
-    ):
-        run.report(f"{name}, over datasets", theirs / run.time(name, one_pass), at_least=target)
+    run.report("limit against datasets", theirs / limit)
+    for name, side in {**sides, **compat_sides(config, None, BATCH_SIZE)}.items():
+        seconds = time_epoch(run, name, side, count)
+        run.report(f"{name} against datasets", theirs / seconds, at_least=10)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import Run, drain, workload
+from benchmarks.harness import Run, workload
+from benchmarks.returnn_scripts import ORDERING, Batches, against_returnn
 
-ORDER = "laplace:.1000"
 MAX_PADDED = 8000
 MAX_SEQS = 500
 
@@ -42,43 +41,27 @@ def write_model(path: Path, corpus: Path) -> None:
 @workload("D", "text lines through SentencePiece")
 def text_lines(run: Run) -> None:
     import sentencepiece
-    from returnn.datasets import init_dataset
-    from returnn.torch.data import pipeline, returnn_dataset_wrapper
 
     import returnn_bridge as rb
-    from returnn_bridge import compat
 
-    _ = rb.Loader, rb.pipe, compat.LmDataset, compat.BatchingIterDataPipe  # imports are not timed
-    corpus = run.made("lines.txt", lambda path: write_corpus(path, run.scaled(200_000)))
+    count = run.scaled(200_000)
+    corpus = run.made("lines.txt", lambda path: write_corpus(path, count))
     model = str(run.made("lines.model", lambda path: write_model(path, corpus)))
     config = {
         "class": "LmDataset",
         "corpus_file": str(corpus),
         "orth_vocab": {"class": "SentencePieces", "model_file": model},
-        "seq_ordering": ORDER,
+        "seq_ordering": ORDERING,
     }
 
     def bare() -> None:
         processor = sentencepiece.SentencePieceProcessor(model_file=model)
         processor.encode(corpus.read_text().splitlines(), num_threads=1)
 
-    def chain() -> None:
-        pipe = rb.pipe(corpus, vocab=model).order(ORDER)
-        drain(rb.Loader(pipe.batch(max_padded=MAX_PADDED, max_seqs=MAX_SEQS).collate()))
+    def chain() -> Batches:
+        pipe = rb.pipe(corpus, vocab=model).order(ORDERING)
+        return rb.Loader(pipe.batch(max_padded=MAX_PADDED, max_seqs=MAX_SEQS).collate())
 
-    def script(init: Any, wrappers: Any, pipes: Any) -> None:
-        samples = wrappers.ReturnnDatasetIterDataPipe(init(dict(config)))
-        batches = pipes.BatchingIterDataPipe(samples, batch_size=MAX_PADDED, max_seqs=MAX_SEQS)
-        drain(pipes.create_data_loader_from_batches(batches, {"num_workers": 0}))
-
-    peer = run.time(
-        "RETURNN LmDataset",
-        lambda: script(init_dataset, returnn_dataset_wrapper, pipeline),
-        peer=True,
-    )
     limit = run.time("limit: bare list encode", bare)
-    ours = run.time("chain", chain)
-    compatible = run.time("compat", lambda: script(compat.init_dataset, compat, compat))
+    _, peer = against_returnn(run, 7, chain, count, config, MAX_PADDED, MAX_SEQS)
     run.report("limit against RETURNN", peer / limit)
-    run.report("chain against RETURNN", peer / ours, at_least=7)
-    run.report("compat against RETURNN", peer / compatible, at_least=7)
