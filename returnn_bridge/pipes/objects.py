@@ -24,8 +24,15 @@ def open_object(x: Any, **options: Any) -> Source | Stream:
 def _adapter(x: Any) -> Callable[..., Source | Stream]:
     if isinstance(x, type):
         raise ConfigError(f"{x.__name__} is a class; give an object of it")
-    if _is(x, "pandas", "DataFrame"):
-        raise ConfigError("give a DataFrame as a table: pyarrow.Table.from_pandas(frame)")
+    if any(_is(x, "pyarrow", name) for name in ("RecordBatch", "Array", "ChunkedArray")):
+        from returnn_bridge.sources.arrow import open_table
+
+        return open_table
+    # Indexing these picks labels or columns, and not the sample at a position.
+    if _is(x, "pandas", "DataFrame") or _is(x, "polars", "DataFrame"):
+        raise ConfigError("give a DataFrame as a table: pyarrow.table(frame)")
+    if _is(x, "pandas", "Series"):
+        raise ConfigError("give the values of a Series: series.to_numpy()")
     if isinstance(x, Set):
         raise ConfigError("a set has no order that all processes agree on; give sorted(...) of it")
     if is_live_dataset(x):
@@ -40,7 +47,8 @@ def _adapter(x: Any) -> Callable[..., Source | Stream]:
         return StockStream
     if _is(x, "torch.utils.data", "IterableDataset"):
         return IterableStream
-    if not isinstance(x, str | bytes | bytearray | Mapping):
+    is_scalar = getattr(x, "ndim", None) == 0
+    if not is_scalar and not isinstance(x, str | bytes | bytearray | Mapping):
         if hasattr(x, "__len__") and hasattr(x, "__getitem__"):
             return SequenceSource
         if isinstance(x, Iterable):

@@ -17,6 +17,7 @@ from returnn_bridge.core.errors import DataError
 from returnn_bridge.core.fields import Field
 from returnn_bridge.core.fingerprints import digest
 from returnn_bridge.core.source import Source
+from returnn_bridge.core.types import DATA
 from returnn_bridge.sources.arrow_columns import field_of
 from returnn_bridge.sources.table_options import table_source
 from returnn_bridge.sources.table_store import FileStore, Layout, TableStore, refuse_repeated
@@ -38,14 +39,15 @@ def open_arrow(
 
 
 def open_table(
-    table: pa.Table | pa.RecordBatch,
+    table: pa.Table | pa.RecordBatch | pa.Array | pa.ChunkedArray,
     *,
     columns: Sequence[str] | None = None,
     tag_column: str | None = None,
     vocab: Any = None,
     tensors: bool = True,
 ) -> Source:
-    return table_source(MemoryStore(pa.table(table)), columns, tag_column, vocab, None, tensors)
+    whole = pa.table({DATA: table} if isinstance(table, pa.Array | pa.ChunkedArray) else table)
+    return table_source(MemoryStore(whole), columns, tag_column, vocab, None, tensors)
 
 
 class MemoryStore(TableStore):
@@ -108,6 +110,7 @@ class ArrowStore(FileStore):
             self.schema = reader.schema
         rows, sizes, compressed = [], Counter(dict.fromkeys(reader.schema.names, 0)), False
         for batch in batches:
+            batch.validate()
             rows.append(len(batch))
             for name, column in zip(batch.schema.names, batch.columns, strict=True):
                 sizes[name] += column.get_total_buffer_size()

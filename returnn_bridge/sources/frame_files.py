@@ -12,6 +12,7 @@ from returnn_bridge.core.arrays import expand_runs
 from returnn_bridge.core.errors import DataError
 from returnn_bridge.core.frames import SHORT_RUN_BYTES, Frames, fill_tails
 from returnn_bridge.core.types import Array, IntArray, PathLike
+from returnn_bridge.sources import spare_memory
 from returnn_bridge.sources.stored_file import StoredFile
 
 # Up to this many runs, a system call for each is no slower than mapping the file.
@@ -43,6 +44,16 @@ class StoredFrames(Frames):
 
     def __len__(self) -> int:
         return self.count
+
+    def padded(self, starts: IntArray, lengths: IntArray, width: int, fill: Any) -> Array:
+        if width * self.frame_bytes < 4 * SHORT_RUN_BYTES:
+            return super().padded(starts, lengths, width, fill)
+        flat = spare_memory.empty((len(starts) * width, *self.frame_shape), self.dtype)
+        out = flat.reshape(len(starts), width, *self.frame_shape)
+        for row in np.flatnonzero(lengths < width).tolist():
+            out[row, lengths[row] :] = fill
+        self.copy_runs(starts, lengths, flat, np.arange(len(starts)) * width)
+        return out
 
     def copy_runs(self, starts: IntArray, lengths: IntArray, out: Array, places: IntArray) -> None:
         if not self.frame_bytes or not lengths.any():

@@ -15,8 +15,9 @@ from returnn_bridge.core.errors import DataError
 from returnn_bridge.core.local import ProcessLocal
 from returnn_bridge.core.types import Array, IntArray
 from returnn_bridge.sources.frame_files import FileFrames, StoredFrames
-from returnn_bridge.sources.hdf_chunk_index import chunk_grid, list_chunks
+from returnn_bridge.sources.hdf_chunk_index import chunk_grid, has_usual_addresses, list_chunks
 from returnn_bridge.sources.hdf_chunks import ChunkedFrames
+from returnn_bridge.sources.hdf_heap import REFERENCE, Heap
 from returnn_bridge.sources.stored_file import HandlePool, StoredFile
 
 # What h5py raises for damaged files depends on the call that meets the damage.
@@ -69,13 +70,17 @@ class LibraryFrames(StoredFrames):
         self, file: StoredFile, dataset: h5py.Dataset, place_of: Callable[[int], str] | None
     ):
         super().__init__(file, dataset.dtype, dataset.shape[0], dataset.shape[1:], place_of)
+        _require_filters(file, dataset)
         self.member = Member(file, dataset.name)
+        self._heap = heap_of(file, dataset)
 
     def _copy_runs(self, starts: IntArray, lengths: IntArray, out: Array, places: IntArray) -> None:
         # In the file's order, so that no chunk is decoded twice for one batch.
         runs = sorted(zip(starts.tolist(), lengths.tolist(), places.tolist(), strict=True))
         start = runs[0][0]
         try:
+            if self._heap is not None:
+                self._heap.require_sound(starts, lengths)
             with reading(self.file):
                 dataset = self.member.get()
                 for start, length, place in runs:
@@ -103,13 +108,29 @@ def stored_bytes_as(
     settings = dataset.id.get_create_plist()
     if not dataset.size:
         return FileFrames(file, 0, dtype, dataset.shape[0], dataset.shape[1:], place_of)
-    if settings.get_layout() == h5py.h5d.CONTIGUOUS and not settings.get_external_count():
+    if settings.get_layout() == h5py.h5d.CONTIGUOUS:
         offset = dataset.id.get_offset()
         return FileFrames(file, offset, dtype, dataset.shape[0], dataset.shape[1:], place_of)
     # Versions of HDF5 disagree on whether the position of a chunk includes the user block.
     if dataset.chunks and not settings.get_nfilters() and not dataset.file.userblock_size:
         return ChunkedFrames(file, dataset, dtype, place_of)
     return None
+
+
+def heap_of(file: StoredFile, dataset: h5py.Dataset) -> Heap | None:
+    """None unless the dataset has values of variable length, and uncompressed references."""
+    if h5py.check_vlen_dtype(dataset.dtype) is None or not has_usual_addresses(dataset):
+        return None
+    references = stored_bytes_as(f"V{REFERENCE.itemsize}", home_of(file, dataset), dataset, None)
+    return None if references is None else Heap(references, dataset.file.userblock_size)
+
+
+def read_whole(file: StoredFile, dataset: h5py.Dataset) -> Array:
+    """A small dataset, such as a list of labels."""
+    require_written(file, dataset)
+    if heap := heap_of(file, dataset):
+        heap.require_sound(np.array([0]), np.array([len(dataset)]))
+    return np.asarray(dataset[()])
 
 
 def home_of(file: StoredFile, dataset: h5py.Dataset) -> StoredFile:
@@ -127,6 +148,9 @@ def require_written(
     if dataset.is_virtual:
         _require_parts(file, dataset)
         return
+    if dataset.external:
+        cause = f"{dataset.name!r} lies in raw external files, whose missing parts would be zeros"
+        raise DataError(f"{cause}; copy it into the file with h5repack", file=file.path)
     if dataset.chunks is None:
         if dataset.id.get_storage_size():
             return
@@ -147,11 +171,36 @@ def require_written(
 
 
 def _require_parts(file: StoredFile, dataset: h5py.Dataset) -> None:
-    for part in dataset.virtual_sources():
-        beside = os.path.join(os.path.dirname(file.path), part.file_name)
-        if part.file_name != "." and not os.path.exists(beside):
-            cause = f"the virtual dataset {dataset.name!r} needs the missing file {beside}"
-            raise DataError(cause, file=file.path)
+    """HDF5 reads zeros wherever a virtual dataset finds nothing."""
+
+    def refuse(cause: str) -> DataError:
+        return DataError(f"the virtual dataset {dataset.name!r} {cause}", file=file.path)
+
+    parts, home = dataset.virtual_sources(), home_of(file, dataset).path
+    for part in parts:
+        beside = os.path.join(os.path.dirname(home), part.file_name)
+        path = home if part.file_name == "." else beside
+        if not os.path.exists(path):
+            raise refuse(f"needs the missing file {path}")
+        with opened(other := StoredFile(path)) as root:
+            stored = root.get(part.dset_name)
+            if not isinstance(stored, h5py.Dataset) or stored.size < _cells(part.vspace):
+                raise refuse(f"needs {part.dset_name!r} of {path}, which is missing or too small")
+            require_written(other, stored)
+    if sum(_cells(part.vspace) for part in parts) < dataset.size:
+        raise refuse("has entries that no part covers")
+
+
+def _cells(selection: h5py.h5s.SpaceID) -> int:
+    return int(selection.get_select_npoints())
+
+
+def _require_filters(file: StoredFile, dataset: h5py.Dataset) -> None:
+    settings = dataset.id.get_create_plist()
+    for number, *_ in map(settings.get_filter, range(settings.get_nfilters())):
+        if not h5py.h5z.filter_avail(number):
+            cause = f"{dataset.name!r} is compressed with the filter {number}, which h5py lacks"
+            raise DataError(f"{cause}; install hdf5plugin and import it first", file=file.path)
 
 
 def decode_text(raw: bytes | str, file: StoredFile, what: str, place: str | None = None) -> str:

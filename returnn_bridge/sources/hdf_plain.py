@@ -70,7 +70,7 @@ def read_plain_layout(
     tag_column: str | None,
     first_row: int,
 ) -> ColumnSource:
-    datasets = _datasets_below(root)
+    datasets = _datasets_below(file, root, all_needed=columns is None)
     shapes = {name: dataset.shape or () for name, dataset in datasets.items()}
     names, tag_name, count = choose_arrays(shapes, columns, tag_column, file.path)
     tags: Tags = NumberedTags(count, first_row)
@@ -80,12 +80,15 @@ def read_plain_layout(
     return ColumnSource(file, "HDF5 file", tags, found, options=tag_name)
 
 
-def _datasets_below(root: h5py.File) -> dict[str, h5py.Dataset]:
+def _datasets_below(file: StoredFile, root: h5py.File, all_needed: bool) -> dict[str, h5py.Dataset]:
     """By path, following links; a group that links lead to twice is entered once."""
     datasets, seen, groups = {}, {root.id}, [("", root)]
     for prefix, group in groups:
         for name in group:
-            member = group[name]
+            member = group.get(name)
+            if member is None and all_needed:
+                cause = f"{prefix + name!r} is damaged or leads nowhere; leave it out with columns="
+                raise DataError(cause, file=file.path)
             if isinstance(member, h5py.Dataset):
                 datasets[prefix + name] = member
             elif isinstance(member, h5py.Group) and member.id not in seen:

@@ -20,7 +20,7 @@ from returnn_bridge.sources.hdf_datasets import (
     decode_text,
     frames_of,
     holds_text,
-    require_written,
+    read_whole,
 )
 from returnn_bridge.sources.hdf_plain import decode_texts
 from returnn_bridge.sources.hdf_tags import HdfTags
@@ -140,8 +140,7 @@ def _length_table(
             f"but must hold a column of integers for each of {keys}"
         )
         raise DataError(cause, file=file.path)
-    require_written(file, dataset)
-    table = dataset[()]
+    table = read_whole(file, dataset)
     return {key: table if table.ndim == 1 else table[:, at] for at, key in enumerate(keys)}
 
 
@@ -168,8 +167,7 @@ def _declared(file: StoredFile, root: h5py.File, key: str, dataset: h5py.Dataset
         names = root.get(f"targets/labels/{key}")
     labels = None
     if isinstance(names, h5py.Dataset) and names.ndim == 1:
-        require_written(file, names)
-        stored = tuple(names[()].tolist()) if holds_text(names) else ()
+        stored = tuple(read_whole(file, names).tolist()) if holds_text(names) else ()
         labels = _shared(tuple(decode_text(name, file, f"a label of {key!r}") for name in stored))
     return Declared(None if size is None or not np.size(size) else int(np.ravel(size)[0]), labels)
 

@@ -7,33 +7,26 @@ from typing import Any
 import h5py
 import numpy as np
 
-from returnn_bridge.core.arrays import offsets_of
+from returnn_bridge.core.arrays import object_array
 from returnn_bridge.core.errors import DataError
-from returnn_bridge.core.frames import fill_tails
 from returnn_bridge.core.types import Array, IntArray
 from returnn_bridge.sources.cache import cached_arrays, files_key
-from returnn_bridge.sources.hdf_chunk_index import has_usual_addresses
 from returnn_bridge.sources.hdf_datasets import (
     decode_text,
+    heap_of,
     holds_text,
     home_of,
     opened,
     require_written,
-    stored_bytes_as,
 )
 from returnn_bridge.sources.stored_file import StoredFile
 
-# Picking one batch's tags through h5py costs about as much as loading this many.
+# Picking one batch's tags costs about as much as loading this many.
 _TAGS_PER_PICK = 1 << 19
 _MOST_PICKED = 2048
 # One longer tag would make every row of the table that wide, so such files get no table.
 _WIDEST_TABLE = 1024
 _SLAB = 1 << 14
-
-# The HDF5 format stores a variable-length string as a reference into a "global heap collection":
-# 16 bytes of header, then objects in the order of their numbers, each padded to 8 bytes.
-_REFERENCE = np.dtype([("size", "<u4"), ("collection", "<i8"), ("number", "<u4")])
-_HEADER_BYTES = 16
 
 
 class HdfTags:
@@ -79,7 +72,9 @@ class HdfTags:
     def _pick(self, index: IntArray) -> Array:
         wanted, of_row = np.unique(index, return_inverse=True)
         with opened(self.file) as root:
-            raw = _read_rows(root[self.name], wanted)
+            dataset = root[self.name]
+            heap = heap_of(self.file, dataset)
+            raw = object_array(heap.strings(wanted)) if heap else _read_rows(dataset, wanted)
         return self._decode(raw, wanted)[of_row]
 
     def _decode(self, raw: Array, index: IntArray) -> Array:
@@ -103,7 +98,11 @@ class HdfTags:
     def _build_table(self) -> dict[str, Array]:
         with opened(self.file) as root:
             dataset = root[self.name]
-            table = _from_heap(self.file, dataset) if dataset.dtype.kind == "O" else _fixed(dataset)
+            if heap := heap_of(self.file, dataset):
+                table = heap.table(_WIDEST_TABLE)
+            else:
+                table = _as_table(dataset[()]) if dataset.dtype.kind == "O" else _fixed(dataset)
+        table = np.zeros(0, "S1") if table is None else table
         is_ascii = table.view(np.uint8).max(initial=0) < 128
         return {"table": table, "is_ascii": np.array([is_ascii])}
 
@@ -116,7 +115,7 @@ def _read_rows(dataset: h5py.Dataset, rows: IntArray) -> Array:
     return np.concatenate([dataset[own[0] : own[-1] + 1][own - own[0]] for own in groups])
 
 
-def _fixed(dataset: h5py.Dataset) -> Array:
+def _fixed(dataset: h5py.Dataset) -> Array | None:
     """Fixed-length strings, each cut at its first NUL, without unused columns."""
     slabs = []
     for begin in range(0, len(dataset), _SLAB):
@@ -131,63 +130,10 @@ def _fixed(dataset: h5py.Dataset) -> Array:
         while width > 1 and not codes[:, width - 1].any():
             width -= 1
         if width > _WIDEST_TABLE:
-            return np.zeros(0, "S1")
+            return None
         slabs.append(slab.astype(f"S{width}"))
     return np.concatenate(slabs)
 
 
-def _from_heap(file: StoredFile, dataset: h5py.Dataset) -> Array:
-    """Variable-length strings, found by array arithmetic where h5py makes an object of each.
-
-    Positions are worked out as if the heap held nothing else, and checked against each object's
-    header. h5py reads the strings for which that fails.
-    """
-    frames = None
-    if has_usual_addresses(dataset):
-        frames = stored_bytes_as(f"V{_REFERENCE.itemsize}", file, dataset, None)
-    if frames is None:
-        return _as_table(dataset[()])
-    references = frames.joined(np.array([0]), np.array([len(frames)])).view(_REFERENCE)
-    width = max(int(references["size"].max()), 1)
-    if width > file.size:  # HDF5 would set aside that much memory before it noticed
-        place = f"sequence number {references['size'].argmax()}"
-        raise DataError("the tag is damaged", file=file.path, place=place)
-    if width > _WIDEST_TABLE:
-        return np.zeros(0, "S1")
-    window = _HEADER_BYTES + (width + 7) // 8 * 8
-    positions = _heap_positions(references) + dataset.file.userblock_size
-    np.clip(positions, 0, file.size - window, out=positions)
-    table = np.empty(len(references), f"S{width}")
-    found = np.empty(len(references), bool)
-    for begin in range(0, len(table), _SLAB):
-        rows = slice(begin, begin + _SLAB)
-        sizes = references["size"][rows]
-        objects = file.gather(positions[rows], window)
-        numbers = objects.view("<u2")[:: window // 2]
-        stored_sizes = objects.view("<u8")[1 :: window // 8]
-        found[rows] = (numbers == references["number"][rows]) & (stored_sizes == sizes)
-        table[rows] = np.ndarray(len(sizes), table.dtype, objects, _HEADER_BYTES, (window,))
-        if sizes.min() < width:
-            fill_tails(table[rows].view(np.uint8).reshape(len(sizes), width), sizes, 0)
-    if not found.all():
-        others = np.flatnonzero(~found)
-        table[others] = _read_rows(dataset, others)
-    return table
-
-
-def _heap_positions(references: Array) -> IntArray:
-    collections, numbers = references["collection"], references["number"]
-    keys = (collections << 16) | numbers
-    order: Any = slice(None) if np.all(keys[1:] > keys[:-1]) else np.argsort(keys, kind="stable")
-    collections = collections[order]
-    before = offsets_of(_HEADER_BYTES + (references["size"][order] + 7) // 8 * 8)[:-1]
-    firsts = np.append(0, np.flatnonzero(collections[1:] != collections[:-1]) + 1)
-    bases = collections[firsts] + _HEADER_BYTES - before[firsts]
-    before += bases.repeat(np.diff(firsts, append=len(keys)))
-    keys[order] = before
-    return keys
-
-
-def _as_table(strings: Array) -> Array:
-    too_wide = max(map(len, strings)) > _WIDEST_TABLE
-    return np.zeros(0, "S1") if too_wide else strings.astype(np.bytes_)
+def _as_table(strings: Array) -> Array | None:
+    return None if max(map(len, strings)) > _WIDEST_TABLE else strings.astype(np.bytes_)

@@ -17,6 +17,7 @@ from returnn_bridge.core.memory import RowsSource
 from returnn_bridge.core.rows import Rows, as_sample
 from returnn_bridge.core.source import Source
 from returnn_bridge.core.types import DATA, TAG, Array, IntArray
+from returnn_bridge.sources.encoded import encoded
 from returnn_bridge.sources.stored_columns import (
     ArrayRows,
     ColumnSource,
@@ -77,6 +78,7 @@ def _from_samples(
     *,
     columns: str | Sequence[str] | None = None,
     tag_column: str | None = None,
+    vocab: Any = None,
 ) -> Source:
     if any(isinstance(item, Mapping | tuple) for item in items):
         samples = [as_sample(item, row) for row, item in enumerate(items)]
@@ -84,7 +86,7 @@ def _from_samples(
         named = {key: [sample.get(key, ABSENT) for sample in samples] for key in keys}
     else:
         named = {DATA: list(items)}
-    return _from_columns(named, columns=columns, tag_column=tag_column)
+    return _from_columns(named, columns=columns, tag_column=tag_column, vocab=vocab)
 
 
 def _from_columns(
@@ -92,6 +94,7 @@ def _from_columns(
     *,
     columns: str | Sequence[str] | None = None,
     tag_column: str | None = None,
+    vocab: Any = None,
 ) -> Source:
     tag_name = TAG if tag_column is None and TAG in named else tag_column
     keys = column_names(columns) or [key for key in named if key not in (tag_name, TAG)]
@@ -103,7 +106,8 @@ def _from_columns(
     tags: Tags = NumberedTags(next(iter(sizes.values())))
     if tag_name is not None:
         tags = tags_from(named[tag_name], tag_name, None)
-    return ColumnSource(None, _KIND, tags, {key: _column(key, named[key]) for key in keys})
+    source = ColumnSource(None, _KIND, tags, {key: _column(key, named[key]) for key in keys})
+    return encoded(source, vocab)
 
 
 def _column(key: str, values: Any) -> StoredColumn:

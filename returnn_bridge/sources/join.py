@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from returnn_bridge.core.fields import Field
 from returnn_bridge.core.fingerprints import digest
 from returnn_bridge.core.rows import Rows
 from returnn_bridge.core.source import Source
-from returnn_bridge.core.types import DATA, Array, IntArray
+from returnn_bridge.core.types import DATA, TAG, Array, IntArray
 from returnn_bridge.sources.tag_index import TagIndex
 
 log = logging.getLogger("returnn_bridge")
@@ -39,7 +40,9 @@ class JoinSource(Source):
         self.sources = dict(sources)
         self.missing = one_of("missing", missing, ("error", "drop"))
         self.keys = _default_keys(sources) if keys is None else _checked_keys(keys, sources)
-        self.length_ratio = dict(length_ratio or {})
+        if TAG in self.keys:
+            raise ConfigError(f"join: {TAG!r} is the key of the tags; choose another name")
+        self.length_ratio = _checked_ratios(length_ratio or {})
         self._leader_name, self._leader = next(iter(sources.items()))
         self._lengths: dict[str, IntArray | None] = {}
         #: For each child, the position of each joined sequence; None where it is the same.
@@ -105,7 +108,7 @@ class JoinSource(Source):
         sources = {name: source.for_epoch(epoch, seed) for name, source in self.sources.items()}
         if all(sources[name] is source for name, source in self.sources.items()):
             return self
-        return JoinSource(sources, self.keys, self.missing, self.length_ratio)
+        return JoinSource(sources, self.keys or None, self.missing, self.length_ratio)
 
     def fingerprint(self) -> str:
         return digest([source.fingerprint() for source in self.children], self.keys, self.missing)
@@ -175,11 +178,11 @@ class JoinSource(Source):
         upper, lower = (self.lengths(key) for key in pair)
         if upper is None or lower is None:
             raise ConfigError(f"length_ratio needs the lengths of {pair} before reading")
-        bad = np.flatnonzero((upper < float(least) * lower) | (upper > float(most) * lower))
+        bad = np.flatnonzero((upper < least * lower) | (upper > most * lower))
         if len(bad):
             cause = (
                 f"{pair[0]!r} has length {upper[bad[0]]} and {pair[1]!r} {lower[bad[0]]}, a ratio "
-                f"outside {least} to {most} (as in {len(bad)} of {len(self)} sequences)"
+                f"outside {least:g} to {most:g} (as in {len(bad)} of {len(self)} sequences)"
             )
             raise DataError(cause, place=sequence(self.tags(bad[:1])[0]))
 
@@ -207,9 +210,19 @@ def _default_keys(sources: Mapping[str, Source]) -> dict[str, tuple[str, str]]:
     return keys
 
 
+def _checked_ratios(ratios: Any) -> dict[tuple[str, str], tuple[float, float]]:
+    try:
+        return {(a, b): (float(least), float(most)) for (a, b), (least, most) in ratios.items()}
+    except (AttributeError, TypeError, ValueError):
+        example = "{('data', 'classes'): (1, 8)}"
+        raise ConfigError(f"length_ratio must look like {example}, not {ratios!r}") from None
+
+
 def _checked_keys(
     keys: Mapping[str, tuple[str, str]], sources: Mapping[str, Source]
 ) -> dict[str, tuple[str, str]]:
+    if not isinstance(keys, Mapping) or not keys:
+        raise ConfigError(f"join: keys must map at least one key to (name, stream), not {keys!r}")
     for key, pair in keys.items():
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise ConfigError(f"join: keys[{key!r}] must be (name, stream), not {pair!r}")

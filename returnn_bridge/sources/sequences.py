@@ -95,8 +95,7 @@ class SequenceSource(Source):
         sample = as_sample(item, position)
         if self._tags is not None:
             sample[TAG] = str(self._tags[position])
-        # Some datasets fill one buffer again and again.
-        return {key: _own_copy(value) for key, value in sample.items()}
+        return {key: own_copy(value) for key, value in sample.items()}
 
     def _fetch_all(self, positions: list[int]) -> list[Sample]:
         fetch_many = getattr(self.wrapped, "__getitems__", None)
@@ -136,7 +135,13 @@ def _whole(key: str, values: Any) -> IntArray:
     return lengths.astype(np.int64)
 
 
-def _own_copy(value: Any) -> Any:
+def own_copy(value: Any) -> Any:
+    """A value that stays as it is, although many datasets fill one buffer again and again."""
     if isinstance(value, np.ndarray):
         return value.copy()
+    if type(value) is dict:
+        return {key: own_copy(entry) for key, entry in value.items()}
+    if type(value) in (list, tuple):
+        is_flat = bool(value) and isinstance(value[0], int | float | str)
+        return type(value)(value if is_flat else map(own_copy, value))
     return value.clone() if hasattr(value, "data_ptr") else value

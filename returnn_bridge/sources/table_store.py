@@ -141,6 +141,7 @@ class FileStore(TableStore):
             table = self._decode(file, number, names).select(names)
             # Offsets that point outside their data would crash the interpreter.
             table.validate(full=True)
+            table = self._in_common_types(table) if len(self._kinds) > 1 else table
         log.debug("decoded block %d, %s of %s", block, place, self.files[file])
         expected = self.offsets[block + 1] - self.offsets[block]
         if len(table) != expected:
@@ -187,12 +188,26 @@ class FileStore(TableStore):
         if not any(same(other) for _, other in self._kinds):
             self._kinds.append((file, layout))
 
-    def _common_field(self, name: str) -> Field:
+    def _types_of(self, name: str) -> list[tuple[Path, Layout, pa.DataType]]:
         # Where a file has only nulls or empty lists in a column, its writer knew no type.
         kinds = [(file, layout, layout.schema.field(name).type) for file, layout in self._kinds]
-        typed = [kind for kind in kinds if not is_untyped(kind[2])] or kinds[:1]
+        return [kind for kind in kinds if not is_untyped(kind[2])] or kinds[:1]
+
+    def _in_common_types(self, table: pa.Table) -> pa.Table:
+        """Without what sets one file's columns apart from another's: no type, or a dictionary."""
+        columns = {}
+        for name, column in zip(table.column_names, table.columns, strict=True):
+            common = self._types_of(name)[0][2]
+            if is_untyped(column.type) and not is_untyped(common):
+                column = pa.array(column.to_pylist(), common)
+            is_coded = pa.types.is_dictionary(column.type)
+            columns[name] = column.cast(column.type.value_type) if is_coded else column
+        return pa.table(columns) if columns else table
+
+    def _common_field(self, name: str) -> Field:
         (first, common), *others = [
-            (file, layout.declared.get(name) or field_of(kind)) for file, layout, kind in typed
+            (file, layout.declared.get(name) or field_of(kind))
+            for file, layout, kind in self._types_of(name)
         ]
         for file, other in others:
             if (other.dtype, len(other.shape)) != (common.dtype, len(common.shape)):

@@ -13,6 +13,7 @@ from returnn_bridge.core.errors import ConfigError, DataError
 from returnn_bridge.core.source import Source
 from returnn_bridge.core.types import DATA, TAG, IntArray, PathLike
 from returnn_bridge.sources.encoded import encoded
+from returnn_bridge.sources.formats import FORMATS
 from returnn_bridge.sources.lines import Lines, LineSource
 from returnn_bridge.sources.paths import expand
 
@@ -32,11 +33,23 @@ def open_parallel_text(
             f"parallel text needs a dict such as {{'source': path, 'target': path}}, with keys "
             f"other than {TAG!r}, not one with the keys {list(paths)}"
         )
-    files = {key: expand(named) for key, named in paths.items()}
+    try:
+        files = {key: expand(named) for key, named in paths.items()}
+    except DataError as error:
+        hint = "a dict of strings names text files, and texts in memory go in a list of dicts"
+        raise DataError(f"{error.cause} ({hint})", file=error.file) from None
     for key in (key for key, found in files.items() if not found):
         raise ConfigError(f"the list of files for {key!r} is empty; name at least one")
+    for found in files.values():
+        if (name := _binary_format(found[0])) is not None:
+            cause = f"is a file of the {name} format, not text; use rb.join to set it beside others"
+            raise DataError(cause, file=found[0])
     source = aligned_lines({key: Lines(found) for key, found in files.items()})
     return encoded(source, vocab, cache_key=source.cache_key())
+
+
+def _binary_format(file: Path) -> str | None:
+    return next((f.name for f in FORMATS if f.magic and f.has_suffix(file)), None)
 
 
 def aligned_lines(corpora: Mapping[str, Lines], *, keep_blank: bool = False) -> LineSource:

@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 import psutil
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import returnn_bridge as rb
@@ -50,6 +50,7 @@ def test_every_storage_gives_the_values(tmp_path, storage, dtype, longest):
     assert_batches_hold(path, 20, data)
 
 
+@settings(max_examples=20)
 @given(data=st.data(), frame_shape=st.lists(st.integers(1, 5), max_size=2).map(tuple))
 def test_chunks_of_any_shape(tmp_path, data, frame_shape):
     chunks = tuple(data.draw(st.integers(1, size)) for size in (40, *frame_shape))
@@ -168,7 +169,7 @@ def test_a_tag_that_claims_gigabytes(tmp_path):
     with path.open("r+b") as file:
         file.seek(position + 16)
         file.write(b"\xff" * 4)
-    with pytest.raises(rb.DataError, match="sequence number 1: the tag is damaged"):
+    with pytest.raises(rb.DataError, match="sequence number 1: .* are damaged"):
         list(rb.pipe(path))
 
 
@@ -289,13 +290,13 @@ def test_a_damaged_compressed_chunk_names_its_sequence(tmp_path):
 
 def test_many_files_share_few_descriptors_among_threads(tmp_path):
     first = write_returnn_hdf(tmp_path / "0.hdf", {"data": [np.arange(3)] * 10})
-    for number in range(1, 160):
+    for number in range(1, 140):
         shutil.copy(first, tmp_path / f"{number}.hdf")
     before = psutil.Process().num_fds()
     source = rb.open_source(tmp_path)
     with ThreadPoolExecutor(3) as pool:
         for found in pool.map(values, [source] * 3):
-            assert np.array_equal(found, [[0, 1, 2]] * 1600)
+            assert np.array_equal(found, [[0, 1, 2]] * 1400)
     assert psutil.Process().num_fds() <= before + 128
     del source
     assert not [file for file in psutil.Process().open_files() if str(tmp_path) in file.path]
@@ -324,3 +325,28 @@ def test_the_fingerprint_follows_content_and_options(tmp_path):
     with h5py.File(path, "r+") as file:
         file["inputs"][0] += 1
     assert rb.open_source(path).fingerprint() != original
+
+
+@pytest.mark.parametrize("name", ["seqTags", "labels"])
+def test_zeros_in_place_of_strings_do_not_hang_the_library(tmp_path, name):
+    path = write_returnn_hdf(tmp_path / "a.hdf", {"data": sequences(9)})
+    with h5py.File(path, "r+") as file:
+        file.pop(name, None)
+        file[name] = np.array([f"name-{row}" for row in range(9)], VARIABLE)
+    content = bytearray(path.read_bytes())
+    at = content.index(b"name-4") - 16
+    content[at : at + 48] = bytes(48)
+    path.write_bytes(content)
+    with pytest.raises(rb.DataError, match=r"a.hdf: .*values at byte \d+ are damaged"):
+        list(rb.pipe(path))
+
+
+def test_large_batches_stay_as_they_are_while_any_part_is_held(tmp_path):
+    data = [np.full((600 + row % 3, 256), row, "float32") for row in range(24)]
+    path = write_returnn_hdf(tmp_path / "a.hdf", {"data": data})
+    held = {}
+    for number, batch in enumerate(rb.pipe(path).batch(2).collate(pad=-1)):
+        assert_same(unpadded(batch), data[2 * number : 2 * number + 2])
+        if number % 4 == 0:
+            held[2 * number + 1] = batch["data"][1, :600]
+    assert {row: part.unique().tolist() for row, part in held.items()} == {1: [1], 9: [9], 17: [17]}

@@ -66,3 +66,29 @@ def test_data_in_another_file(tmp_path, link):
     (tmp_path / "part.h5").unlink()
     with pytest.raises(rb.DataError, match="a.h5"):
         rb.open_source(tmp_path / "a.h5")
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "message"), [("x", 6, "no part covers"), ("y", 3, "'y' of .*is missing")]
+)
+def test_holes_of_a_virtual_dataset_are_not_zeros(tmp_path, name, size, message):
+    with h5py.File(tmp_path / "part.h5", "w") as file:
+        file["x"] = [1, 2, 3]
+    layout = h5py.VirtualLayout((size,), "int64")
+    layout[:3] = h5py.VirtualSource("part.h5", name, shape=(3,))
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_virtual_dataset("x", layout)
+    with pytest.raises(rb.DataError, match=f"a.h5: .*{message}"):
+        rb.open_source(tmp_path / "a.h5")
+
+
+def test_members_that_cannot_be_read_are_named_and_can_be_left_out(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["x"], file["link"] = [1, 2], h5py.SoftLink("/nowhere")
+        file.create_dataset("raw", data=[1, 2], external=[(tmp_path / "raw.bin", 0, 16)])
+        packed = file.create_dataset("packed", (2,), "i1", compression=400, allow_unknown_filter=1)
+        packed.id.write_direct_chunk((0,), b"ab")
+    assert values(rb.open_source(tmp_path / "a.h5", columns="x"), "x") == [1, 2]
+    for columns, message in [(None, "'link' is"), ("raw", "external"), ("packed", "hdf5plugin")]:
+        with pytest.raises(rb.DataError, match=message):
+            rb.open_source(tmp_path / "a.h5", columns=columns)

@@ -190,3 +190,8 @@ def test_a_memmap_is_neither_copied_nor_pickled(tmp_path):
     tracemalloc.stop()
     assert peak < view.nbytes / 10
     assert_same(values(pickle.loads(pickled)), array[900:10:-2, 5:])
+
+
+def test_texts_in_memory_take_a_vocabulary():
+    batch = next(iter(rb.pipe([{"text": "ab"}, {"text": "c"}], vocab="bytes").batch(2).collate()))
+    assert batch["text"].tolist() == [[97, 98], [99, 0]]

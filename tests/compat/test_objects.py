@@ -198,3 +198,32 @@ def test_a_live_dataset_keeps_its_order_and_allows_random_access(tmp_path):
         live, ours = rb.map_pipe(returnn.init_dataset(stored)), rb.map_pipe(stored)
         assert len(live) == len(ours) and live[7]["seq_tag"] == ours[7]["seq_tag"]
         assert np.array_equal(live[ours[7]["seq_tag"]]["data"], ours[7]["data"])
+
+
+def test_buffers_inside_a_sample_are_copied():
+    class Nested(Ramps):
+        def __getitem__(self, position):
+            return {"views": [{"data": super().__getitem__(position)}]}
+
+    assert [sample["views"][0]["data"][0] for sample in rb.pipe(Nested())] == list(range(9))
+
+
+def test_things_that_indexing_would_misread():
+    import pandas
+
+    for x in (pandas.Series([5, 6], index=[1, 0]), pandas.DataFrame({"x": [1]}), np.array(3)):
+        with pytest.raises(rb.ConfigError):
+            rb.pipe(x)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("seq_tag", {}, "key of the tags"),
+        ("b", {"keys": {}}, "at least one key"),
+        ("b", {"length_ratio": {("a", "b"): 1}}, "must look like"),
+    ],
+)
+def test_a_join_that_would_lose_its_data(name, options, message):
+    with pytest.raises(rb.ConfigError, match=message):
+        rb.join({"a": [[1]], name: [[2]]}, **options)

@@ -237,3 +237,21 @@ def test_threads_decode_each_group_once(wide_rows, caplog):
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda n: source[n]["data"][0], range(512))) == list(range(512))
     assert sorted(decoded_blocks(caplog.text)) == list(range(16))
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_files_whose_writers_inferred_other_types(write, tmp_path, size):
+    write(pa.table({"x": [[]], "text": pa.array(["a"], pa.large_string())}), name="1")
+    write(pa.table({"x": [[1.5]], "text": pa.array(["b"]).dictionary_encode()}), name="2")
+    write(pa.table({"x": [[2.5]], "text": ["c"]}), name="3")
+    batches = list(rb.pipe(tmp_path).batch(size).collate(packed=True))
+    assert [value for batch in batches for value in batch["x"].tolist()] == [1.5, 2.5]
+    assert [text for batch in batches for text in batch["text"]] == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(
+    "make", [pa.array, lambda x: pa.chunked_array([x]), lambda x: pa.record_batch({"data": x})]
+)
+def test_arrays_and_record_batches_in_memory(make):
+    source = rb.open_source(make([[1], [2, 3]]))
+    assert [sample["data"].tolist() for sample in source] == [[1], [2, 3]]

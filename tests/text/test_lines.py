@@ -220,3 +220,11 @@ def test_real_text_equals_sentencepiece(real_data):
     samples = list(rb.pipe(files, vocab=model).filter_length(min=1))
     for name, path in files.items():
         assert values(samples, name) == expected(path)
+
+
+def test_a_dict_of_other_things_than_text_files(tmp_path):
+    np.save(tmp_path / "x.npy", np.ones(2))
+    with pytest.raises(rb.DataError, match=r"x.npy: .*numpy format.*rb.join"):
+        rb.pipe({"data": tmp_path / "x.npy"})
+    with pytest.raises(rb.DataError, match="hello: no such file.*list of dicts"):
+        rb.pipe({"text": ["hello", "you"]})

@@ -1,0 +1,45 @@
+"""Memory for large batches, used again once nothing refers to the batch that had it.
+
+The C library hands large blocks back to the system, and getting fresh pages then costs almost as
+much as reading a batch into them.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from returnn_bridge.core.types import Array
+
+_SMALLEST_BYTES = 1 << 20
+_LARGEST_BYTES = 64 << 20
+# Its operations are atomic, so threads and finalisers need no lock.
+_SPARE: deque[Array] = deque(maxlen=4)
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """As ``np.empty``."""
+    size = math.prod(shape) * dtype.itemsize
+    if not _SMALLEST_BYTES <= size <= _LARGEST_BYTES or dtype.hasobject:
+        return np.empty(shape, dtype)
+    block = _block_for(size)
+    # Through a memoryview, so that NumPy makes this array the base of all views, not the block.
+    lease = np.frombuffer(block.data, np.uint8, size)
+    weakref.finalize(lease, _SPARE.append, block).atexit = False
+    return lease.view(dtype).reshape(shape)
+
+
+def _block_for(size: int) -> Array:
+    for _ in range(len(_SPARE)):
+        try:
+            block = _SPARE.pop()
+        except IndexError:  # another thread was quicker
+            break
+        if size <= len(block) <= 2 * size:
+            return block
+        _SPARE.appendleft(block)
+    return np.empty(size + size // 8, np.uint8)  # the next batch may be a little larger
