@@ -50,6 +50,14 @@ class Processes:
         self._passes = itertools.count()
         self._forget_workers()
 
+    def _forget_workers(self) -> None:
+        self._loader: DataLoader[Any] | None = None
+        self._crew: Crew | None = None
+        self._tickets = _Tickets()
+        self._known: list[object] = []
+        self._files: list[SharedFile | None] = []
+        self._slots: list[transport.Slot] = []
+
     def run(
         self, layout: Layout, rank: int, job: Job, tasks: Iterable[range | Plan]
     ) -> Generator[Made, None, None]:
@@ -87,14 +95,6 @@ class Processes:
             self._crew.dismiss()
         self._forget_workers()
 
-    def _forget_workers(self) -> None:
-        self._loader: DataLoader[Any] | None = None
-        self._crew: Crew | None = None
-        self._tickets = _Tickets()
-        self._known: list[object] = []
-        self._files: list[SharedFile | None] = []
-        self._slots: list[SharedFile] = []
-
     def _start(
         self, assignment: Assignment, layout: Layout, rank: int, trails: SharedFile
     ) -> DataLoader[Any]:
@@ -111,7 +111,7 @@ class Processes:
         if context.get_start_method() != "fork":
             start = shipping.Shipment(start)
         prefetch = self._prefetch or DEFAULT_PREFETCH
-        self._slots = [SharedFile() for _ in range(prefetch * self._count + 1)]
+        self._slots = transport.Slot.several(prefetch * self._count + 1)
         # A generator of its own: torch would otherwise draw from the training's.
         seed = seeds.derive(layout.chain.seed, layout.epoch, rank, "workers")
         return DataLoader(
@@ -153,12 +153,13 @@ class _Flow:
         tasks: Iterable[range | Plan],
         number: int,
         parcel: shipping.Parcel | None,
-        slots: list[SharedFile],
+        slots: list[transport.Slot],
         gathers: bool,
     ):
-        self._tasks, self._number, self._parcel = iter(tasks), number, parcel
+        self._tasks, self._number, self._parcel = self._guarded(tasks), number, parcel
+        self._error: Exception | None = None
         self._slots, self._gathers = slots, gathers
-        self._open: deque[SharedFile] = deque()
+        self._open: deque[transport.Slot] = deque()
         self._batches_a_message = 1
         self._received = 0
 
@@ -176,9 +177,18 @@ class _Flow:
                 if isinstance(result, Failure):
                     raise result.error
                 yield result
+        if self._error is not None:
+            raise self._error
+
+    def _guarded(self, tasks: Iterable[range | Plan]) -> Iterator[range | Plan]:
+        """A stream's error waits its turn; raised inside torch, it would strand the workers."""
+        try:
+            yield from tasks
+        except Exception as error:
+            self._error = error
 
     def _arrived(self, packet: transport.Packet, seconds: float) -> list[Made | Failure]:
-        results: list[Made | Failure] = transport.receive(packet, self._open.popleft())
+        results: list[Made | Failure] = self._open.popleft().receive(packet)
         self._received += len(results)
         if self._gathers:
             fullness = max(seconds / _MESSAGE_SECONDS, packet.total_bytes / _MESSAGE_BYTES)

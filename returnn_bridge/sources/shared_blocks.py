@@ -21,6 +21,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
 log = logging.getLogger("returnn_bridge")
@@ -28,6 +29,7 @@ log = logging.getLogger("returnn_bridge")
 _PREFIX = "returnn_bridge-blocks-"
 _IN_MEMORY = Path("/dev/shm")
 _LOCKS = 1024
+_FAULT_AROUND_BYTES = 64 << 10
 # A file's modification time tells when it was last used.
 _RETIRED = 0
 
@@ -107,6 +109,8 @@ class SharedBlocks:
             draft.touch()
             if draft.stat().st_size >= size:
                 mapping = self._mapping(draft, draft.stat())
+                # A read fault maps many pages, and a write fault only one.
+                np.frombuffer(mapping, np.uint8)[::_FAULT_AROUND_BYTES].max()
                 writable = (ctypes.c_char * size).from_address(mapping.address)
                 _write(table, pa.FixedSizeBufferWriter(pa.py_buffer(writable)))
             else:

@@ -50,6 +50,7 @@ def latents(run: Run) -> None:
     folder = run.made("latents", lambda folder: write_latents(folder, groups))
     files = sorted(folder.glob("*.parquet"))
     pa.set_cpu_count(2)
+    pq.read_table(folder)  # so that the limit's memory pool is warm
 
     def opened(**workers: int) -> rb.Loader:
         # Windows of four groups, in a cache that holds ten: the full data is three times that.
@@ -107,7 +108,7 @@ def frames_of_a_clip(run: Run) -> None:
     import returnn_bridge as rb
     from returnn_bridge.transforms.clips import TemporalRandomCrop, UniformTemporalSubsample
 
-    folder = run.made("videos", lambda path: write_clips(path, max(run.scaled(24), 6)))
+    folder = run.made("videos", lambda path: write_clips(path, max(run.scaled(12), 4)))
     paths = sorted(folder.glob("*.mp4"))
 
     def ours(selection: Any) -> None:
