@@ -36,7 +36,7 @@ def column_of(values: Sequence[Any]) -> Column:
     if all(type(value) is str for value in values):
         return object_array(values)
     if _are_like_arrays(values):
-        return Ragged.from_arrays(values)
+        return Ragged.from_arrays(values) if values[0].ndim else np.array(values, values[0].dtype)
     converted = [as_value(value) for value in values]
     # An empty list has no dtype of its own, so it takes that of its neighbours.
     typed = [v for v, raw in zip(converted, values, strict=True) if not _is_empty_list(raw)]
@@ -109,11 +109,12 @@ def _form(column: Column) -> object:
 def _are_like_arrays(values: Sequence[Any]) -> bool:
     """The usual case, which needs no conversion."""
     first = values[0]
-    if type(first) is not np.ndarray or not first.ndim or not is_numeric(first.dtype):
+    kind = type(first)
+    if not (kind is np.ndarray or isinstance(first, np.generic)) or not is_numeric(first.dtype):
         return False
     dtype, ndim, frame = first.dtype, first.ndim, first.shape[1:]
     return all(
-        type(v) is np.ndarray and v.ndim == ndim and v.dtype == dtype and v.shape[1:] == frame
+        type(v) is kind and v.ndim == ndim and v.dtype == dtype and v.shape[1:] == frame
         for v in values
     )
 

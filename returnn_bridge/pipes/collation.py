@@ -183,7 +183,12 @@ def to_tensor(values: Array) -> torch.Tensor:
     torch = _torch()
     if values.dtype.kind == "V":  # bfloat16, which torch does not take from NumPy
         return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(values)
+    try:
+        return torch.from_numpy(values)
+    except TypeError as error:
+        raise ConfigError(
+            f"torch has no {values.dtype}; convert it with collate(dtype=)"
+        ) from error
 
 
 def dtype_name(dtype: Any) -> str:
@@ -231,8 +236,8 @@ def _unified(column: Array, path: str, tags: Array) -> Column:
     values = column.tolist()
     numeric = [isinstance(v, np.ndarray | np.generic) and is_numeric(v.dtype) for v in values]
     for row, value in enumerate(values):
-        if value is ABSENT or value is None:
-            found = "is missing" if value is ABSENT else "is null"
+        if value is ABSENT or value is None or _are_numbers_with_nulls(value):
+            found = "is missing" if value is ABSENT else "holds a null" if value else "is null"
             cause = f"{path!r} {found}; fill it in a .map, or leave the sequence or the key out"
             raise DataError(cause, place=sequence(tags[row]))
     if not any(numeric):
@@ -248,6 +253,13 @@ def _unified(column: Array, path: str, tags: Array) -> Column:
             raise DataError(cause, place=sequence(tags[row]))
     dtype = np.result_type(*{value.dtype for value in values})
     return column_of([value.astype(dtype, copy=False) for value in values])
+
+
+def _are_numbers_with_nulls(value: Any) -> bool:
+    if not isinstance(value, list):
+        return False
+    kinds = set(map(type, value))
+    return type(None) in kinds and not kinds.isdisjoint((int, float))
 
 
 def _refuse_mixed_channels(column: Column, path: str, tags: Array) -> None:

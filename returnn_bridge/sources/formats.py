@@ -168,7 +168,7 @@ def _detect(probe: Probe) -> Format:
         raise DataError("the file is empty", file=probe.path)
     tests: list[Callable[[Format], bool]] = [
         lambda entry: entry.claims is not None and entry.claims(probe),
-        lambda entry: probe.head.startswith(entry.magic),
+        lambda entry: probe.head.startswith(entry.magic) and not probe.is_plain_text,
         lambda entry: entry.has_suffix(probe.path),
     ]
     for test in tests:

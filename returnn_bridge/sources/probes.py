@@ -56,6 +56,11 @@ class Probe:
         except OSError as error:
             raise DataError(f"cannot be read: {error.strerror}", file=self.path) from error
 
+    @property
+    def is_plain_text(self) -> bool:
+        """A line of text may begin like a format's magic, as ``PAR1`` or ``OggS``."""
+        return self.path.suffix.lower() == ".txt" and b"\0" not in self.head
+
     def asks(self, *options: str) -> bool:
         return any(self.options.get(option) is not None for option in options)
 

@@ -166,3 +166,9 @@ import sys, returnn_bridge as rb
 assert len(rb.open_source({str(tmp_path / "x.npy")!r})) == 3 and "torch" not in sys.modules
 """
     run_python("-c", program)
+
+
+@pytest.mark.parametrize("line", ["PAR1 is a receptor", "OggS", "fLaC", "ARROW1"])
+def test_text_may_begin_like_another_format(line, tmp_path):
+    (tmp_path / "a.txt").write_text(f"{line}\nmore\n")
+    assert [sample["data"] for sample in rb.pipe(tmp_path / "a.txt")] == [line, "more"]

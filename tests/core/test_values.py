@@ -204,3 +204,15 @@ def test_a_grey_image_is_not_padded_into_a_colour_one():
     samples = [{"image": np.ones((channels, 2, 2), "float32")} for channels in (3, 1)]
     with pytest.raises(rb.DataError, match="'seq-1'.*fewer channels"):
         list(rb.pipe(samples).batch(2).collate())
+
+
+def test_a_null_in_a_list_is_refused_also_in_a_batch_of_its_own():
+    with pytest.raises(rb.DataError, match="'seq-0'.*holds a null"):
+        list(rb.pipe([{"x": [1, None]}]).batch(1).collate())
+
+
+def test_a_dtype_that_torch_lacks_names_the_fix():
+    rows = rb.pipe(np.ones((2, 2), np.longdouble)).batch(2)
+    with pytest.raises(rb.ConfigError, match="dtype="):
+        list(rows.collate())
+    assert next(iter(rows.collate(dtype="float64")))["data"].sum() == 4
