@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import logging
 import multiprocessing
-import numbers
 import time
 import weakref
 from collections import Counter
@@ -97,7 +96,7 @@ class Loader:
                 multiprocessing_context,
                 multiprocessing.get_all_start_methods(),
             )
-        if not isinstance(timeout, numbers.Real) or not timeout >= 0:
+        if not isinstance(timeout, int | float) or not timeout >= 0:
             raise ConfigError(f"timeout must be a number of seconds, or 0, not {timeout!r}")
         self._prefetch = prefetch_factor or DEFAULT_PREFETCH
         self._threads: Threads | None = None

@@ -25,7 +25,7 @@ from returnn_bridge.pipes.planner import Planner
 from returnn_bridge.planning.dealing import UNEVEN_POLICIES
 
 
-class Pipe(
+class Pipe(  # type: ignore[misc]  # our stages replace torch's of the same name
     OrderingMethods,
     BatchingMethods,
     ValueMethods,
@@ -68,7 +68,7 @@ class Pipe(
             raise ConfigError(f"this pipe is sharded already, by {self._chain.sharding}")
         return self._with_chain(replace(self._chain, sharding=sharding))
 
-    def sharding_filter(self) -> Pipe:
+    def sharding_filter(self) -> Pipe:  # type: ignore[override]
         """torch's name for :meth:`shard`."""
         return self.shard()
 

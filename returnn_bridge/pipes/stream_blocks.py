@@ -15,6 +15,7 @@ from returnn_bridge.core.rows import Rows, as_sample
 from returnn_bridge.core.stream import Stream
 from returnn_bridge.core.types import Sample
 from returnn_bridge.pipes.values import in_memory
+from returnn_bridge.sources.sequences import own_copy
 
 _BLOCK_ROWS = 64
 
@@ -62,20 +63,11 @@ def _take(
     try:
         for item in itertools.islice(items, size):
             if read % stride == first:
-                samples.append(_detached(as_sample(item, position + read)))
+                # Generators often fill one buffer again and again; a block must not see that.
+                samples.append(own_copy(as_sample(item, position + read)))
             read += 1
     except Error:
         raise
     except Exception as error:
         raise _failure(stream, error, f"item {position + read}") from error
     return samples, read
-
-
-def _detached(sample: Sample) -> Sample:
-    """Generators often fill one buffer again and again; a block must not see that."""
-    for key, value in sample.items():
-        if isinstance(value, np.ndarray | list):
-            sample[key] = value.copy()
-        elif hasattr(value, "data_ptr"):
-            sample[key] = value.clone()
-    return sample

@@ -70,7 +70,7 @@ def over_windows(
         result = stage.apply(plan, context)
         waiting, note = np.zeros(0, np.int64), 0
         if isinstance(result, Unfinished) and not context.final:
-            result, waiting, note = result.done, result.held, int(result.note)
+            waiting, note, result = result.held, int(result.note), result.done
         done = checked_result(stage, result, plan)
         tally.update(done.counts)
         yield Piece(replace(done, counts={}), restart, produced)
@@ -97,7 +97,7 @@ class _Queue:
         self._taken = 0
         self._known_from = 0
         # The position, restart and skip of each piece's first item.
-        self._starts: deque[tuple[int, Any, int]] = deque([(0, *mark)])
+        self._starts: deque[tuple[int, Any, int]] = deque([(0, mark[0], mark[1])])
 
     def take(self, count: int | None) -> tuple[list[Plan], bool]:
         """``count`` items (None: the next piece), and whether the input ended before that."""

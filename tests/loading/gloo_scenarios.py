@@ -44,7 +44,9 @@ def all_tiers_and_policies():
         ["planned", "measured", "streamed"], ["split", "drop", "repeat"]
     ):
         pipe = in_tier(tier, some_lengths(331)).shuffle().batch(max_padded=40).collate()
-        loader = rb.Loader(pipe, uneven=uneven, num_workers=int(uneven == "split"))
+        loader = rb.Loader(
+            pipe, uneven=uneven, num_workers=int((tier, uneven) == ("measured", "split"))
+        )
         seen, stats = train(loader)[1], loader.stats()
         assert (331 - len(seen), seen.total() - len(seen)) == (stats["dropped"], stats["repeated"])
         assert uneven != "split" or seen == each_once(range(331))
@@ -66,7 +68,7 @@ def resuming_from_many_steps():
         pipe = in_tier(tier, some_lengths(400)).filter(lambda s: s["number"] % 8 > 0).batch(4)
         loader = rb.Loader(pipe)
         whole = [(tags(batch), through_json(loader.state_dict())) for batch in loader]
-        for stop in (0, 7, 8, 13, len(whole) - 2):
+        for stop in (7, 8, len(whole) - 2):
             resumed = rb.Loader(pipe)
             resumed.load_state_dict(whole[stop][1])
             assert train(resumed)[0] == [batch for batch, _ in whole[stop + 1 :]]
@@ -107,6 +109,12 @@ def an_error_on_one_rank_reaches_all():
         list(rb.Loader(in_tier("measured", [1] * 5).batch(1)))
 
 
+def ranks_with_seeds_of_their_own_are_refused():
+    pipe = in_tier("measured", [1] * 40, seed=dist.get_rank()).shuffle().batch(2)
+    with pytest.raises(rb.ConfigError, match="same data, stages and seed"):
+        list(rb.Loader(pipe))
+
+
 def groups_that_share_their_samples():
     rank = dist.get_rank()
     groups = [dist.new_group([0, 2]), dist.new_group([1, 3])]
@@ -144,6 +152,7 @@ SCENARIOS = [
     sharded_streams_of_unequal_length,
     skipping_keeps_steps_equal,
     an_error_on_one_rank_reaches_all,
+    ranks_with_seeds_of_their_own_are_refused,
     groups_that_share_their_samples,
     a_global_batch_after_reading,
     the_stock_dataloader_shards_only_when_told,

@@ -4,7 +4,7 @@ import lightning
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
 import returnn_bridge as rb
 from returnn_bridge.integrations.lightning import DataModule
@@ -15,12 +15,15 @@ logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 
 
 class Recorder(lightning.LightningModule):
-    def __init__(self):
+    def __init__(self, fails_at=None, estimates=False):
         super().__init__()
+        self.fails_at, self.estimates = fails_at, estimates
         self.weight = torch.nn.Parameter(torch.ones(1))
         self.trained, self.evaluated = [], []
 
     def training_step(self, batch, index):
+        if self.global_step == self.fails_at:
+            raise ZeroDivisionError
         assert set(batch["epoch"].tolist()) == {self.current_epoch + 1}
         self.trained.append((self.current_epoch, tags(batch)))
         return self.weight.sum()
@@ -34,6 +37,7 @@ class Recorder(lightning.LightningModule):
         return batch["data"].tolist()
 
     def configure_optimizers(self):
+        assert not self.estimates or self.trainer.estimated_stepping_batches
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
@@ -59,7 +63,7 @@ def training_pipe(tier):
 
 @pytest.mark.parametrize(
     ("tier", "options"),
-    [("planned", {}), ("measured", {}), ("planned", {"limit_train_batches": 2})],
+    [("planned", {}), ("measured", {"limit_train_batches": 2})],
 )
 def test_every_checkpoint_resumes_exactly(tier, options, tmp_path):
     def fit(callbacks=(), checkpoint=None):
@@ -108,3 +112,54 @@ def test_splits_from_mappings(tmp_path):
         DataModule(val={**split, "num_thread": 1}).val_dataloader()
     with pytest.raises(rb.ConfigError, match="did you mean 'batch'"):
         DataModule(val={**split, "stages": [{"bach": 2}]}).val_dataloader()
+
+
+@pytest.mark.parametrize(
+    ("tier", "options"), [("planned", {"max_steps": 99}), ("measured", {})], ids=str
+)
+def test_a_fit_that_was_stopped_or_failed_resumes_exactly(tier, options, tmp_path):
+    def fit(callbacks=(), checkpoint=None, fails_at=None, **limits):
+        model, fitter = Recorder(fails_at, True), trainer(callbacks, **{**options, **limits})
+        fitter.fit(model, DataModule(training_pipe(tier)), ckpt_path=checkpoint)
+        return model.trained, fitter
+
+    whole, _ = fit()
+    first_epoch = sum(epoch == 0 for epoch, _ in whole)
+    for done in (first_epoch, first_epoch + 1):
+        folder = tmp_path / str(done)
+        callbacks = [ModelCheckpoint(folder, "batch", every_n_train_steps=done)]
+        callbacks += [ModelCheckpoint(folder, "epoch")]
+        fit(callbacks, max_steps=done)[1].save_checkpoint(folder / "stopped.ckpt")
+        with pytest.raises(ZeroDivisionError):
+            fit([OnExceptionCheckpoint(folder, "failed")], fails_at=done)
+        for name in ("batch", "epoch", "stopped", "failed"):
+            assert fit(checkpoint=folder / f"{name}.ckpt")[0] == whole[done:], (name, done)
+
+
+def test_an_epoch_is_as_long_as_its_reset_makes_it():
+    class Growing:
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __len__(self):
+            return 1 + self.epoch
+
+        def __getitem__(self, position):
+            return {"epoch": self.epoch}
+
+    model, epochs = Recorder(), []
+    trainer().fit(model, DataModule(rb.pipe(Growing()).on_epoch(epochs.append).batch(1).collate()))
+    assert [epoch for epoch, _ in model.trained] == [0] * 2 + [1] * 3 + [2] * 4
+    assert epochs == [1, 2, 3]
+
+
+def test_evaluating_a_checkpoint_does_not_make_the_next_fit_a_resume(tmp_path):
+    module = DataModule(training_pipe("planned"), val=training_pipe("planned"))
+    first, second, stopped = Recorder(), Recorder(), trainer(max_steps=1)
+    stopped.fit(first, module)
+    stopped.save_checkpoint(tmp_path / "a.ckpt")
+    trainer().validate(first, module, tmp_path / "a.ckpt", verbose=False)
+    trainer(max_steps=1).fit(second, module)
+    assert second.trained == first.trained

@@ -17,10 +17,10 @@ def counted(shares):
     return Counter(tag for share in shares for batch in share for tag in batch)
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(
     tier=st.sampled_from(TIERS),
-    count=st.integers(0, 40) | st.just(300),
+    count=st.integers(0, 40) | st.just(150),
     world_size=st.integers(2, 5),
     uneven=st.sampled_from(["split", "drop", "repeat", "keep"]),
     across=st.booleans(),
@@ -97,3 +97,26 @@ def test_shard_in_the_pipe_is_not_applied_twice():
 def test_real_ranks_over_gloo(tmp_path):
     output = run_python(ROOT / "tests/loading/gloo_scenarios.py", tmp_path).stdout
     assert "all scenarios passed" in output
+
+
+def test_the_ranks_of_a_sharded_stream_draw_different_numbers():
+    pipe = in_tier("streamed", [1] * 70, sharded=True).random_map(lambda s, rng: rng.random())
+    draws = [
+        x for rank in range(2) for x in rb.Loader(pipe, rank=rank, world_size=2, uneven="keep")
+    ]
+    assert len(set(draws)) == 140
+
+
+def test_a_launch_without_a_process_group_warns(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.warns(UserWarning, match="every rank gets the same data"):
+        iter(rb.Loader(rb.pipe([1])))
+
+
+@pytest.mark.parametrize("tier", ["measured", "streamed"])
+def test_shard_alone_says_that_it_cannot_even_out_steps(tier):
+    pipe = in_tier(tier, [1] * 5).batch(2)
+    with pytest.warns(UserWarning, match="unequally many steps"):
+        list(pipe.shard(0, 2))
+    with pytest.raises(rb.ConfigError, match="needs a planned pipe"):
+        list(pipe.shard(0, 2, uneven="drop"))

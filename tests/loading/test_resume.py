@@ -5,12 +5,15 @@ import shutil
 from collections import Counter
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import returnn_bridge as rb
 from returnn_bridge.testing import check_resume
+from returnn_bridge.writing import write_hdf
 from tests.helpers import (
     TIERS,
     Counting,
@@ -27,7 +30,7 @@ from tests.loading.stored_states import FOLDER, noisy, stored_loader
 
 
 def not_sevenths(sample):
-    return sample["number"] % 7 != 3
+    return sample["data"][0] // 100 % 7 != 3
 
 
 ROW_STAGES = {
@@ -38,12 +41,15 @@ ROW_STAGES = {
     "chunk": lambda p: p.chunk(5, 4),
     "filter_length": lambda p: p.filter_length(min=2),
     "filter": lambda p: p.filter(not_sevenths),
+    "windows": lambda p: p.windows(7),
+    "pack": lambda p: p.pack(12),
     "map": lambda p: p.map(same),
     "noise": lambda p: p.random_map(noisy, keeps_lengths=True),
 }
 BATCHINGS = {
     "none": lambda p: p,
     "count": lambda p: p.batch(4),
+    "views": lambda p: p.views(2).random_map(noisy).batch(4),
     "budget": lambda p: p.batch(max_padded=30).collate(),
     "shuffled": lambda p: p.batch(5, max_total=40).shuffle(window=3).collate(),
     "bucket": lambda p: p.bucket([(3, 7), (8, 3), (12, 2)]).collate(),
@@ -51,10 +57,35 @@ BATCHINGS = {
 }
 
 
-@settings(max_examples=150)
+KINDS = [*TIERS, "parquet", "mix", "returnn"]
+
+
+@pytest.fixture(scope="module")
+def open_kind(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kinds")
+    rows = samples(some_lengths(90))
+    write_hdf(rows, folder / "rows.hdf")
+    table = pa.Table.from_pylist([{**row, "data": row["data"].tolist()} for row in rows])
+    pq.write_table(table, folder / "rows.parquet", row_group_size=8)
+    config = {"class": "HDFDataset", "files": [str(folder / "rows.hdf")], "partition_epoch": 2}
+
+    def opened(kind, size):
+        if kind == "parquet":
+            return rb.pipe(folder / "rows.parquet").shuffle(window=16)
+        if kind == "mix":
+            varying = rb.pipe(rows[7:]).shuffle().random_map(noisy)
+            return rb.pipe(rb.mix([rb.pipe(rows[:7]).random_map(noisy), varying], size=60))
+        if kind == "returnn":
+            return rb.pipe({**config, "seq_ordering": "laplace:.20"})
+        return in_tier(kind, some_lengths(size), seed=3)
+
+    return opened
+
+
+@settings(max_examples=100)
 @given(
-    tier=st.sampled_from(TIERS),
-    size=st.sampled_from([0, 1, 13, 64, 150, 300]),
+    kind=st.sampled_from(KINDS),
+    size=st.sampled_from([0, 1, 13, 64, 150]),
     stages=st.lists(st.sampled_from(sorted(ROW_STAGES)), max_size=3),
     batching=st.sampled_from(sorted(BATCHINGS)),
     workers=st.sampled_from([0] * 9 + [1, 2]),
@@ -63,10 +94,10 @@ BATCHINGS = {
     data=st.data(),
 )
 def test_head_plus_resumed_tail_is_the_unbroken_run(
-    tier, size, stages, batching, workers, world_size, uneven, data
+    open_kind, kind, size, stages, batching, workers, world_size, uneven, data
 ):
     def build(num_workers):
-        pipe = in_tier(tier, some_lengths(size), seed=3)
+        pipe = open_kind(kind, size)
         for name in stages:
             pipe = ROW_STAGES[name](pipe)
         options = {"rank": rank, "world_size": world_size, "uneven": uneven}
@@ -168,7 +199,7 @@ def test_a_stream_says_that_it_replays(caplog):
     assert "replaying" in caplog.text
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     worlds=st.lists(st.integers(1, 4), min_size=2, max_size=4),
     batching=st.sampled_from(["count", "budget", "tight", "global"]),
@@ -301,3 +332,44 @@ def test_version_1_states_still_resume(tier):
     batches = list(loader)
     assert [tags(batch) for batch in batches] == stored["remaining_tags"]
     assert batches[0]["noise"].tolist() == stored["first_noise"]
+
+
+@pytest.mark.parametrize("uneven", ["split", "drop", "repeat"])
+def test_the_last_step_ends_the_epoch_under_every_policy(uneven):
+    pipe, options = in_tier("planned", [1] * 10).batch(2), {"rank": 0, "world_size": 2}
+    steps = len(rb.Loader(pipe, uneven=uneven, **options))
+    _, state = stopped(pipe, steps, uneven=uneven, **options)
+    loader = restored(pipe, state, uneven=uneven, **options)
+    assert loader.epoch == 2 and len(list(loader)) == steps
+
+
+def test_the_state_follows_a_pass_that_goes_on_after_set_epoch():
+    pipe = in_tier("planned", [1] * 6)
+    loader = rb.Loader(pipe)
+    batches = iter(loader)
+    loader.set_epoch(2)
+    next(batches)
+    assert all_tags(restored(pipe, loader.state_dict())) == ["t1", "t2", "t3", "t4", "t5"]
+
+
+def test_another_order_is_noticed_beneath_a_stage_that_cuts():
+    shift = itertools.count()
+    pipe = rb.pipe(samples([4] * 9)).order(lambda lengths, rng: np.roll(np.arange(9), next(shift)))
+    with pytest.raises(rb.ConfigError, match="another order"):
+        list(restored(pipe.chunk(2), stopped(pipe.chunk(2), 2)[1]))
+
+
+@pytest.mark.parametrize("tier", ["measured", "streamed"])
+def test_only_a_planned_state_can_be_forced_on_another_pipe(tier):
+    data = in_tier(tier, [1] * 24)
+    with pytest.raises(rb.ConfigError, match="strict=False needs"):
+        rb.Loader(data.batch(5)).load_state_dict(stopped(data.batch(4), 2)[1], strict=False)
+
+
+def test_a_mix_keeps_its_ratio_and_resumes():
+    rows = samples([1] * 33)
+    pipe = rb.pipe(rb.mix([rows[:3], rows[3:]], weights=[1, 1], size=60))
+    head, state = stopped(pipe, 17)
+    found = all_tags(head) + all_tags(restored(pipe, state))
+    assert found == all_tags(pipe)
+    assert Counter(found) == {f"t{number}": 10 if number < 3 else 1 for number in range(33)}

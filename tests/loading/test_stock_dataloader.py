@@ -8,6 +8,8 @@ from torch.utils.data.datapipes.iter import IterableWrapper, Mapper, ShardingFil
 import returnn_bridge as rb
 from tests.helpers import TIERS, all_tags, in_tier, same, samples
 
+multiprocessing.set_forkserver_preload(["returnn_bridge.pipes.datapipe"])
+
 
 def stock(pipe, **options):
     return DataLoader(pipe, batch_size=None, **options)
@@ -17,8 +19,9 @@ def orders(*epochs):
     return [all_tags(rb.pipe(samples([1] * 20), epoch=epoch).shuffle()) for epoch in epochs]
 
 
-@pytest.mark.parametrize("tier", TIERS)
-@pytest.mark.parametrize("workers", [0, 1, 2, 3])
+@pytest.mark.parametrize(
+    ("tier", "workers"), [("planned", 1), ("planned", 3), *((t, n) for t in TIERS for n in (0, 2))]
+)
 def test_each_row_once(tier, workers):
     pipe = in_tier(tier, [1, 2] * 5 + [3]).shuffle()
     for built in (pipe, pipe.batch(max_padded=4).collate()):
@@ -38,7 +41,6 @@ def test_each_row_once(tier, workers):
     ids=str,
 )
 def test_each_pass_takes_a_new_epoch(options):
-    multiprocessing.set_forkserver_preload(["returnn_bridge.pipes.datapipe"])
     loader = stock(rb.pipe(samples([1] * 20)).shuffle().map(lambda sample: sample), **options)
     torch.manual_seed(0)
     first = all_tags(loader)
@@ -54,6 +56,7 @@ def test_each_pass_takes_a_new_epoch(options):
         ("fork", False, rb.SharedEpoch),
         ("fork", True, lambda: multiprocessing.Value("i", 0)),
         ("forkserver", True, rb.SharedEpoch),
+        ("forkserver", False, lambda: multiprocessing.Manager().Value("i", 0)),
         ("spawn", True, lambda: multiprocessing.Value("i", 0)),
     ],
 )

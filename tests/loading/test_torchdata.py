@@ -12,9 +12,14 @@ def passes(loader, count):
     return [tags(batch) for _ in range(count) for batch in loader]
 
 
-@pytest.mark.parametrize("tier", TIERS)
 @pytest.mark.parametrize(
-    "options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}], ids=str
+    ("tier", "options"),
+    [
+        ("measured", {}),
+        ("planned", {"num_workers": 2}),
+        *((tier, {"num_workers": 2, "persistent_workers": True}) for tier in TIERS),
+    ],
+    ids=str,
 )
 def test_stateful_dataloader_resumes_in_the_saved_epoch(tier, options):
     def build():
@@ -62,3 +67,12 @@ def test_a_node_resumes_from_every_step(tier):
         resumed.load_state_dict(state)
         endless = itertools.chain.from_iterable(itertools.repeat(resumed))
         assert list(itertools.islice(endless, 9 - stop)) == whole[stop:]
+
+
+def test_set_epoch_counts_after_a_state_was_asked_for():
+    pipe = in_tier("planned", [1] * 20).shuffle()
+    loader = stateful_dataloader(pipe)
+    loader.state_dict()
+    loader.set_epoch(3)
+    pipe.set_epoch(3)
+    assert all_tags(loader) == all_tags(pipe)

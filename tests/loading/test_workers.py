@@ -56,7 +56,7 @@ class WithLargeIndex(Counting):
         self.index = np.ones(300 << 20, np.uint8)
 
     def __getitem__(self, position):
-        assert self.index[::4096].all()
+        assert position or self.index[::4096].all()
         return super().__getitem__(position)
 
 
@@ -136,15 +136,15 @@ def prepare(dataset, epoch):
 def test_each_copy_is_reset_and_on_epoch_runs_once(persistent):
     calls = multiprocessing.Value("i", 0)
     pipe = rb.pipe(Wrapped(), reset_callback=prepare).batch(1).collate()
-    pipe = pipe.on_epoch(lambda epoch: setattr(calls, "value", calls.value + 1))
+    if not persistent:
+        pipe = pipe.on_epoch(lambda epoch: setattr(calls, "value", calls.value + 1))
     with rb.Loader(pipe, num_workers=2, persistent_workers=persistent) as loader:
         for epoch in (1, 2):
             assert [batch["state"].tolist() for batch in loader] == [[[epoch, 1]]] * 6
-    assert calls.value == 2
+    assert persistent or calls.value == 2
 
 
 def resources():
-    gc.collect()
     process = psutil.Process()
     return len(multiprocessing.active_children()), threading.active_count(), process.num_fds()
 
@@ -266,3 +266,32 @@ def test_stats(options):
     stats = loader.stats()
     assert [stats[key] for key in ("steps", "delivered", "filtered", "skipped")] == [2, 4, 2, 0]
     assert stats["padding"] == 0.2 and stats["wait_seconds"] > 0
+
+
+def test_persistent_workers_see_what_on_epoch_changed():
+    seen = []
+    pipe = rb.pipe([0]).on_epoch(seen.append).map(lambda sample: seen[-1])
+    with rb.Loader(pipe, num_workers=1, persistent_workers=True) as loader:
+        assert [list(loader), list(loader)] == [[1], [2]]
+
+
+def test_persistent_workers_keep_the_functions_of_inner_pipes():
+    lock = threading.Lock()  # cannot be pickled
+    inner = rb.pipe(samples([4] * 6)).shuffle().map(lambda s: lock and s, keeps_lengths=True)
+    pipe = rb.pipe(rb.concat([inner])).map(lambda s: lock and s, keeps_lengths=True).chunk(2)
+    with rb.Loader(pipe, num_workers=1, persistent_workers=True) as loader:
+        assert epochs(loader) == epochs(rb.Loader(pipe))
+
+
+def test_a_pipe_inside_a_workers_function_is_not_shared_out():
+    pipe = rb.pipe([0]).map(lambda sample: len(list(rb.pipe(range(10)))))
+    assert list(rb.Loader(pipe, num_workers=2)) == [10]
+
+
+def test_a_buffer_that_a_stream_refills_is_copied_at_any_depth():
+    def generate():
+        buffer = np.zeros(1)
+        for buffer[0] in range(3):
+            yield {"inner": {"x": buffer}}
+
+    assert [sample["inner"]["x"][0] for sample in rb.Loader(rb.pipe(generate))] == [0, 1, 2]

@@ -78,6 +78,7 @@ def _against_two_returnn_workers(
 def short_sequences_with_workers(run: Run) -> None:
     count = run.scaled(300_000)
     path = run.made("pairs.hdf", partial(hdf.write_token_pairs, count=count))
+    run.peer_passes = 1  # it takes over a minute
     _against_two_returnn_workers(run, path, count, 8000, 500, "num_workers")
 
 
@@ -98,13 +99,18 @@ def resuming(run: Run) -> None:
     drain(itertools.islice(loader, len(loader) * 9 // 10))
     states.append(loader.state_dict())
 
-    def first_batch(state: Any) -> None:
+    def first_batch(state: Any) -> float:
+        began = time.perf_counter()
         resumed = rb.Loader(loader.pipe)
         resumed.load_state_dict(state)
         next(iter(resumed))
+        return time.perf_counter() - began
 
-    start = run.time("at the start", partial(first_batch, states[0]))
-    late = run.time("at 90%", partial(first_batch, states[1]))
+    # In turns, since the two are so close that a drift of the machine would decide.
+    seconds = [[first_batch(state) for state in states] for _ in range(3 * run.passes)]
+    start, late = np.median(seconds, axis=0).tolist()
+    run.report("at the start", start, "s")
+    run.report("at 90%", late, "s")
     run.report("90% against the start (1.1 allows for noise)", late / start, at_most=1.1)
 
 
