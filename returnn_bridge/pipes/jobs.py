@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from returnn_bridge.core.types import Tally
 from returnn_bridge.pipes.chain import Bound
 from returnn_bridge.pipes.layout import checked_result
 from returnn_bridge.pipes.values import Skipped, finish_batch, in_memory, map_samples
+
+_BATCHES_AT_ONCE = 64
 
 
 @dataclass(slots=True)
@@ -40,13 +43,18 @@ class Job:
     local: Sequence[Bound] = ()
     finish: Sequence[Bound] = ()
     skips: bool = False
+    #: The rows and bounds of the latest run of batches, by its first batch.
+    _located: dict[int, tuple[Rows, list[int]]] = field(default_factory=dict, init=False)
 
     def run(self, task: range | Plan) -> Iterator[Made]:
         if isinstance(task, Plan):
             yield self.block(task)
         elif self.plan is not None and self.plan.batched:
             for item in task:
-                yield self.batch(self.plan.batch_at(item))
+                if self._locates_ahead:
+                    yield self._located_batch(self.plan, item)
+                else:
+                    yield self.batch(self.plan.batch_at(item))
         elif self.plan is not None:
             yield self.block(self.plan.slice_items(task.start, task.stop))
 
@@ -68,6 +76,25 @@ class Job:
             plan = run_on_block((), plan, skipped)
         plan = run_row_stages(self.local, plan, skipped)
         return Made(replace(plan, counts={}), plan.counts, len(plan), skipped or ())
+
+    @cached_property
+    def _locates_ahead(self) -> bool:
+        """Whether rows only point into a store, and no stage needs a batch's own plan."""
+        defers = self.plan is not None and getattr(self.plan.source, "defers_reading", False)
+        draws = any(getattr(bound.stage, "is_random", False) for bound in self.finish)
+        return defers and not (self.local or self.skips or draws)
+
+    def _located_batch(self, plan: Plan, item: int) -> Made:
+        """Finding and naming rows costs as much as copying them, unless many are done at once."""
+        at = item % _BATCHES_AT_ONCE
+        located = self._located.get(item - at)
+        if located is None:
+            run = plan.slice_items(item - at, item - at + _BATCHES_AT_ONCE)
+            self._located.clear()
+            located = self._located[item - at] = run.read(), run.group_bounds().tolist()
+        rows, (begin, end) = located[0], located[1][at : at + 2]
+        tally: Tally = defaultdict(int)
+        return Made(finish_batch(rows[begin:end], plan, self.finish, tally), tally, end - begin)
 
 
 def run_row_stages(stages: Sequence[Bound], plan: Plan, skipped: Skipped | None) -> Plan:
