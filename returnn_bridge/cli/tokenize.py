@@ -55,9 +55,10 @@ def command(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Tokenise text into the folder OUTPUT, in a job that can be resumed.
+    """Tokenise text, in a job that can be resumed.
 
     INPUT is lines of text, JSON Lines, CSV, Parquet or a saved Hugging Face dataset.
+    OUTPUT is a folder.
     """
     from returnn_bridge.writing import branch, tokenize
 

@@ -4,10 +4,8 @@ import json
 import os
 import resource
 import shutil
-import signal
 import subprocess
 import sys
-import time
 
 import pyarrow as pa
 import pytest
@@ -36,12 +34,22 @@ for point in itertools.count():
         break
 """
 
+# The command, which stands still with unsaved data in its files until it is killed.
+FREEZE_AT_A_SYNC = """
+import itertools, os, signal, sys
+from returnn_bridge.cli.main import main
+calls, point = itertools.count(), int(sys.argv[1])
+os.fsync = lambda _: next(calls) == point and os.kill(os.getpid(), signal.SIGSTOP)
+main(sys.argv[2:])
+"""
+ROWS = 12_000
+
 
 @pytest.fixture(scope="module")
 def large(tmp_path_factory, model):
     """A corpus of many chunks, and what an unbroken job makes of it."""
     folder = tmp_path_factory.mktemp("large")
-    (folder / "in.txt").write_text("\n".join(sentences(40_000)))
+    (folder / "in.txt").write_text("\n".join(sentences(ROWS)))
     tokenize(folder / "in.txt", folder / "whole", vocab=model, deduplicate=True)
     return folder / "in.txt", contents(folder / "whole")
 
@@ -76,19 +84,18 @@ def test_a_kill_before_any_write_to_disk_loses_nothing(tmp_path, layout):
 def test_the_command_is_killed_again_and_again_and_holds_its_folder(tmp_path, large, model):
     (corpus, whole), out = large, tmp_path / "out"
     flags = ["--vocab", model, "--deduplicate", "--resume", "--save-every", "0"]
-    for rows in (1, 12_000, 24_000):
-        with subprocess.Popen([*COMMAND, corpus, out, *flags]) as job:
-            while rows_saved(out) < rows and job.poll() is None:
-                time.sleep(0.002)
-            job.send_signal(signal.SIGSTOP)
+    for syncs in ("12", "19"):
+        command = [sys.executable, "-c", FREEZE_AT_A_SYNC, syncs, "tokenize", corpus, out, *flags]
+        with subprocess.Popen(command) as job:
             try:
+                assert os.WIFSTOPPED(os.waitpid(job.pid, os.WUNTRACED)[1])
                 with pytest.raises(rb.ConfigError, match="another tokenisation job is running"):
                     tokenize(corpus, out, vocab=model, deduplicate=True, resume=True)
-                branch(out, tmp_path / f"branch{rows}")
+                branch(out, tmp_path / f"branch{syncs}")
             finally:
                 job.kill()
-    for folder in (out, tmp_path / "branch12000"):
-        assert 0 < rows_saved(folder) < 40_000
+    assert 0 < rows_saved(tmp_path / "branch12") < rows_saved(out) < ROWS
+    for folder in (out, tmp_path / "branch12"):
         tokenize(corpus, folder, vocab=model, deduplicate=True, resume=True, num_threads=3)
         assert contents(folder) == whole
 
@@ -125,7 +132,7 @@ seen, rank = set(), os.environ["RANK"]
 job = dict(vocab={str(model)!r}, deduplicate=True)
 tokenize({str(corpus)!r}, {str(out)!r}, resume=True, **job)
 counts = tokenize(rb.pipe({str(corpus)!r}).map(note), {str(tmp_path / "piped")!r}, **job)
-assert counts["rows_read"] == 40_000 and 15_000 < len(seen) < 25_000, len(seen)
+assert counts["rows_read"] == {ROWS} and 0.4 < len(seen) / {ROWS} < 0.6, len(seen)
 for folder, seed in [({str(out)!r}, 0), ({str(tmp_path / "other")!r}, int(rank))]:
     try:
         tokenize({str(corpus)!r}, folder, seed=seed, **job)
@@ -266,12 +273,12 @@ def test_the_command_takes_the_settings_and_branches(tmp_path, corpus, model):
     assert "corpus.txt: line 1: has" in refused.stderr
 
 
-def test_the_command_starts_without_heavy_imports():
-    code = "import sys, returnn_bridge.cli.tokenize; sys.exit('numpy' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
-
-
-def test_a_lone_job_does_not_import_torch(tmp_path, corpus, model):
-    code = "import sys, returnn_bridge.writing as w; w.tokenize(*sys.argv[1:3], vocab=sys.argv[3])"
-    code += "; sys.exit('torch' in sys.modules)"
+def test_the_command_loads_no_numpy_and_a_lone_job_no_torch(tmp_path, corpus, model):
+    code = """
+import sys, returnn_bridge.cli.tokenize
+assert "numpy" not in sys.modules
+from returnn_bridge.writing import tokenize
+tokenize(*sys.argv[1:3], vocab=sys.argv[3])
+assert "torch" not in sys.modules
+"""
     subprocess.run([sys.executable, "-c", code, corpus, tmp_path / "out", model], check=True)

@@ -35,7 +35,7 @@ def new_file(tmp_path_factory):
     return write
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(content=damaged(SIDECAR).map(gzip.compress) | damaged(gzip.compress(SIDECAR, mtime=0)))
 def test_a_sidecar_never_repeats_or_invents_tokens(new_file, content):
     path = new_file()

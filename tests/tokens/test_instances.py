@@ -221,7 +221,8 @@ def test_hdf_rows_become_windows(tmp_path):
 def test_spawned_workers_read_a_mix_of_packed_rows(example):
     mixed = rb.mix([example.pack(8, pad=1), example.shuffle().pad_to(8, 1)], size=14)
     pipe = rb.pipe(mixed).batch(2).collate()
-    with rb.Loader(pipe, num_workers=1, multiprocessing_context="spawn") as loader:
+    spawned = {"multiprocessing_context": "spawn", "persistent_workers": True}
+    with rb.Loader(pipe, num_workers=1, **spawned) as loader:
         assert [rows(loader) for _ in range(2)] == [rows(pipe) for _ in range(2)]
 
 
