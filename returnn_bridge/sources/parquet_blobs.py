@@ -22,6 +22,7 @@ import pyarrow.parquet as pq
 from returnn_bridge.core.arrays import offsets_of
 
 _LARGE_VALUE_BYTES = 16 << 10
+_PAGE_BYTES = 1 << 31
 _UNUSUAL = (ValueError, LookupError, TypeError, AttributeError, OverflowError, OSError, MemoryError)
 
 # Field numbers and constants of parquet.thrift.
@@ -29,7 +30,7 @@ _PAGE_TYPE, _SIZE, _STORED_SIZE, _CHECKSUM = 1, 2, 3, 4
 _V1_HEADER, _DICTIONARY_HEADER, _V2_HEADER = 5, 7, 8
 _COUNT, _ENCODING, _LEVEL_ENCODING = 1, 2, 3
 _V2_ENCODING, _V2_LEVELS_SIZE, _V2_IS_COMPRESSED = 4, 5, 7
-_DICTIONARY_PAGE, _V2_PAGE = 2, 3
+_V1_PAGE, _DICTIONARY_PAGE, _V2_PAGE = 0, 2, 3
 _PLAIN, _PLAIN_DICTIONARY, _RLE, _RLE_DICTIONARY = 0, 2, 3, 8
 # Types of Thrift's compact protocol.
 _TRUE, _FALSE, _INTEGERS, _BINARY, _STRUCT = 1, 2, (4, 5, 6), 8, 12
@@ -46,7 +47,7 @@ def read_blobs(
             continue
         leaf = reader.reader.column_paths.index([name])
         chunk = rows.column(leaf)
-        is_large = chunk.total_uncompressed_size >= _LARGE_VALUE_BYTES * rows.num_rows
+        is_large = _LARGE_VALUE_BYTES * rows.num_rows <= chunk.total_uncompressed_size < _PAGE_BYTES
         if is_large and chunk.compression == "ZSTD" and not chunk.file_path:
             has_levels = reader.schema.column(leaf).max_definition_level > 0
             with suppress(*_UNUSUAL):
@@ -129,7 +130,7 @@ class _Page:
         self.stored = _Cursor(pages.take(self.header[_STORED_SIZE]))
         _expect(self.header[_SIZE] <= chunk.total_uncompressed_size)
         if _CHECKSUM in self.header:
-            _expect(self.header[_CHECKSUM] & 0xFFFFFFFF == zlib.crc32(self.stored.data))
+            _expect(self.header[_CHECKSUM] & 0xFFFFFFFF == zlib.crc32(self.stored.data.data))
 
     def decompressed(self) -> _Cursor:
         """What has not been taken from the page yet, in memory of its own."""
@@ -146,6 +147,7 @@ class _Page:
             levels = self.stored.take(own[_V2_LEVELS_SIZE])
             content = self.decompressed()
         else:
+            _expect(self.header[_PAGE_TYPE] == _V1_PAGE)
             own = self.header[_V1_HEADER]
             _expect(own[_COUNT] == rows and own[_ENCODING] in encodings)
             _expect(own[_LEVEL_ENCODING] == _RLE or not has_levels)

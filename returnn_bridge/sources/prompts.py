@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from returnn_bridge.core.arrays import numbered_tags, object_array
-from returnn_bridge.core.columns import values_of
+from returnn_bridge.core.columns import Column, values_of
 from returnn_bridge.core.derived import WrapperSource
 from returnn_bridge.core.rows import Rows
 from returnn_bridge.core.source import Source
@@ -28,7 +28,7 @@ class _Prompts(WrapperSource):
         self, index: IntArray, keys: Sequence[str] | None = None, seeds: IntArray | None = None
     ) -> Rows:
         columns = self.inner.read(index, keys).columns.items()
-        stripped = {
+        stripped: dict[str, Column] = {
             key: object_array([*map(str.strip, values_of(lines))]) for key, lines in columns
         }
         return Rows(self.tags(index), stripped)

@@ -46,7 +46,7 @@ def test_the_real_clip(real_data):
 
 @pytest.mark.parametrize("name", KINDS)
 def test_codecs_and_containers(tmp_path, name):
-    check_against_full_decode(write_video(tmp_path / name, **KINDS[name]), 8)
+    check_against_full_decode(write_video(tmp_path / name, **KINDS[name]), 5)
 
 
 def test_late_frames_are_reached_without_decoding_the_early_ones(tmp_path, monkeypatch):

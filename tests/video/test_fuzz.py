@@ -76,9 +76,9 @@ def test_damaged_pages_of_large_values(tmp_path_factory, version, dictionary, da
     path = tmp_path_factory.mktemp("fuzz") / "a.parquet"
     path.write_bytes(flipped(stored.getvalue(), data, st.integers(4, size + 3)))
     with contextlib.suppress(rb.DataError):
-        assert [sample["x"] for sample in rb.open_source(path)] == pq.read_table(path)[
-            0
-        ].to_pylist()
+        found = [sample["x"] for sample in rb.open_source(path)]
+        # Without checksums, a changed value looks like any other.
+        assert found == table[0].to_pylist() or found == pq.read_table(path)[0].to_pylist()
 
 
 @given(data=st.data())

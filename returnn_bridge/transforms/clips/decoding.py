@@ -29,7 +29,7 @@ class VideoInfo(NamedTuple):
 
 
 class _Timeline(NamedTuple):
-    count: int
+    size: int
     #: The frames' timestamps in the order of display; None if the file does not tell them.
     times: IntArray | None
     #: The timestamps of the frames from which decoding can start.
@@ -53,7 +53,7 @@ def video_info(path: str) -> VideoInfo:
 
 
 def frame_count(path: str) -> int:
-    return _timeline(path).count
+    return _timeline(path).size
 
 
 def decode_frames(path: str, numbers: IntArray) -> Array:
