@@ -6,11 +6,9 @@ pieces: a join by its children, and many files one by one.
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import click
@@ -28,8 +26,7 @@ from returnn_bridge.core.errors import ConfigError, DataError
 from returnn_bridge.core.source import Source
 from returnn_bridge.core.types import DATA, Array
 from returnn_bridge.opening import open_chain
-from returnn_bridge.sources.formats import Format
-from returnn_bridge.sources.paths import Files, expand
+from returnn_bridge.sources.paths import Files
 from returnn_bridge.sources.tag_lists import sorted_tags
 
 Classes = Mapping[str, int]
@@ -113,7 +110,7 @@ class _Checker:
 
     def _open_what_opens(self, part: Paths) -> list[Source]:
         """One source of the files that open, or one of each if they do not go together."""
-        format, files, options = _found_despite_empty_files(part)
+        format, files, options = part.find()
         with suppress(DataError):
             return [format.open(files, options)]
         good, alone = [], []
@@ -168,21 +165,6 @@ class _Checker:
         for own, data in opened.items():
             if data is not None and (found := tags.get(own)) is not None:
                 self.report(problems.missing_tags(wanted[own], found, own, data.name))
-
-
-def _found_despite_empty_files(part: Paths) -> tuple[Format, Any, dict[str, Any]]:
-    """The first file tells the format, but a job that died may have left that one empty."""
-    try:
-        return part.find()
-    except DataError as error:
-        if not os.path.isfile(error.file or ""):
-            raise
-        suffix = Path(error.file or "").suffix
-        filled = [f for f in expand(part.paths) if f.suffix == suffix and f.stat().st_size]
-        if not filled:
-            raise
-    format = Paths([str(filled[0])], part.options).find()[0]
-    return Paths(part.paths, {**part.options, "format": format.name}).find()
 
 
 def _like(files: Any, chosen: Sequence[Any]) -> Files:

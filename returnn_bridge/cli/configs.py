@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import numbers
 import os
 import re
@@ -43,7 +44,7 @@ class Config:
         return {key: own for key, own in by_key.items() if own is not None} or None
 
     def _number(self, name: str, value: Any) -> int | None:
-        if value is not None and not isinstance(value, numbers.Real):
+        if value is not None and (not isinstance(value, numbers.Real) or math.isnan(value)):
             raise ConfigError(f"{self.path}: {name} is {value!r:.60}; give a number as a flag")
         return int(float(value)) if value is not None and 1 <= float(value) < sys.maxsize else None
 

@@ -20,11 +20,12 @@ from returnn_bridge.cli.targets import checked_suffix
 from returnn_bridge.core.checks import known_keys
 from returnn_bridge.core.derived import WrapperSource
 from returnn_bridge.core.errors import ConfigError, DataError, Error
+from returnn_bridge.core.fields import Field
+from returnn_bridge.core.memory import RowsSource
 from returnn_bridge.core.rows import Rows
 from returnn_bridge.core.source import Source
 from returnn_bridge.core.types import TAG, IntArray, Sample
 from returnn_bridge.opening import open_source
-from returnn_bridge.sources.renamed import Renamed
 from returnn_bridge.writing.atomic import atomic_file
 from returnn_bridge.writing.numpy_joined import write_npy, write_npz
 
@@ -90,7 +91,9 @@ class _Job:
     def convert(self, data: Data, output: Output) -> tuple[int, list[str]]:
         """The number of sequences, and what was lost."""
         with output.working("Writing", data.size) as advance:
-            self._write(data.stream() if data.source is None else _Watched(data.source, advance))
+            self._write(
+                _Streamed(data, advance) if data.source is None else _Watched(data.source, advance)
+            )
         # Parquet columns that happen to be named like a stored tensor's stay as they are.
         options = {"tensors": False} if self.format == "parquet" else {}
         copy = open_source(self.path, format=self.format, **options)
@@ -148,6 +151,43 @@ class _Watched(WrapperSource):
         return self.inner.read(index, keys, seeds)
 
 
+class _Streamed:
+    """Writers take labels from the ``source`` of what they iterate over."""
+
+    def __init__(self, data: Data, advance: Callable[[int], None]):
+        self.source = _Keys(RowsSource(Rows.from_samples([])), {}, data.declared_fields)
+        self._data = data
+        self._advance = advance
+
+    def __iter__(self) -> Iterator[Sample]:
+        for sample in self._data.stream():
+            self._advance(1)
+            yield sample
+
+
+class _Keys(WrapperSource):
+    """``stored`` names each key in ``inner``. Values stay as they are, whatever is declared."""
+
+    def __init__(self, inner: Source, stored: Mapping[str, str], fields: Mapping[str, Field]):
+        super().__init__(inner)
+        self._stored = stored
+        self._fields = fields
+
+    @property
+    def fields(self) -> Mapping[str, Field]:
+        return self._fields
+
+    def lengths(self, key: str) -> IntArray | None:
+        return self.inner.lengths(self._stored[key]) if key in self._stored else None
+
+    def read(
+        self, index: IntArray, keys: Sequence[str] | None = None, seeds: IntArray | None = None
+    ) -> Rows:
+        rows = self.inner.read(index, list(dict.fromkeys(self._stored.values())), seeds)
+        columns = {new: rows.columns[old] for new, old in self._stored.items()}
+        return Rows(rows.tags, columns).select(keys)
+
+
 def _with_keys(data: Data, keys: Sequence[str]) -> Data:
     if not keys:
         return data
@@ -156,14 +196,14 @@ def _with_keys(data: Data, keys: Sequence[str]) -> Data:
     stored = {new: old for new, old in pairs if (new, old) != (TAG, TAG)}
     if len({new for new, _ in pairs}) < len(pairs) or TAG in stored or "" in stored:
         raise ConfigError(f"each --key needs a name of its own, other than {TAG!r}")
+    known_keys("--key", stored.values(), fields)
+    fields = {new: fields[old] for new, old in stored.items()}
     if data.source is not None:
-        known_keys("--key", stored.values(), fields)
-        renamed = Renamed(data.source, stored, {new: fields[old] for new, old in stored.items()})
-        return replace(data, source=renamed)
+        return replace(data, source=_Keys(data.source, stored, fields))
 
     def stream() -> Iterator[Sample]:
         for sample in data.stream():
             known_keys("--key", stored.values(), sample)
             yield {TAG: sample[TAG], **{new: sample[old] for new, old in stored.items()}}
 
-    return replace(data, stream=stream)
+    return replace(data, stream=stream, stream_fields=fields)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import click
@@ -20,11 +20,12 @@ from returnn_bridge.core.plan import Plan
 from returnn_bridge.core.rows import Rows
 from returnn_bridge.core.source import Source
 from returnn_bridge.core.stream import Stream
-from returnn_bridge.core.types import DATA, Sample
+from returnn_bridge.core.types import DATA, TAG, Sample
 from returnn_bridge.opening import open_chain, open_source
 from returnn_bridge.pipes.chain import Chain
 from returnn_bridge.sources.formats import Format, find_format
 from returnn_bridge.sources.join import JoinSource
+from returnn_bridge.sources.returnn_live import with_classes
 from returnn_bridge.writing.inputs import row_blocks
 
 
@@ -50,6 +51,7 @@ class Data:
     name: str
     source: Source | None = None
     stream: Callable[[], Iterator[Sample]] = lambda: iter(())
+    stream_fields: Mapping[str, Field] = field(default_factory=dict)
 
     @classmethod
     def of(cls, source: Source) -> Data:
@@ -61,7 +63,7 @@ class Data:
 
     @property
     def declared_fields(self) -> Mapping[str, Field]:
-        return self.source.fields if self.source is not None else {}
+        return self.source.fields if self.source is not None else self.stream_fields
 
     def blocks(self) -> Iterator[Rows]:
         return row_blocks(self.stream() if self.source is None else self.source)
@@ -124,6 +126,8 @@ class Request:
         """The epoch that was asked for, or else everything in stored order."""
         if self.epoch is None and self.config is not None:
             return whole_dataset(self.config.dataset)
+        if self.config is not None:
+            return epoch_of_dataset(init_dataset(self.config.dataset), self.epoch or 1)
         return epoch_of(self.chain(), self.epoch or 1)
 
 
@@ -168,10 +172,18 @@ def whole_dataset(config: Any) -> Data:
     try:
         return Data.of(open_source(dataset))
     except ConfigError:
-        chain = open_chain(dataset)
-        if not isinstance(chain.origin, Stream):
+        if not isinstance(open_chain(dataset).origin, Stream):
             raise
-    return epoch_of(chain, 1)
+    return epoch_of_dataset(dataset, 1)
+
+
+def epoch_of_dataset(dataset: Any, epoch: int) -> Data:
+    """A stream has no fields, but its dataset tells class counts and labels."""
+    data = epoch_of(open_chain(dataset), epoch)
+    if data.source is not None:
+        return data
+    fields = {key: Field.of(value) for key, value in next(data.stream(), {}).items() if key != TAG}
+    return replace(data, stream_fields=with_classes(fields, dataset))
 
 
 def epoch_of(chain: Chain, epoch: int) -> Data:

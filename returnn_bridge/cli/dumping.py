@@ -41,7 +41,7 @@ def run(
         else:
             known_keys("--key", shown or (), data.declared_fields if shown else ())
             samples = _read(data.source, _index(data.source, positions, tags)[:limit], shown)
-    has_fields = data.source is not None and data.source.declares_fields and not output.as_json
+    has_fields = (data.source is None or data.source.declares_fields) and not output.as_json
     fields = data.declared_fields if has_fields else {}
     for position, sample in itertools.islice(samples, limit):
         if output.as_json:

@@ -107,7 +107,9 @@ def _lengths_in(column: Column) -> IntArray:
     if lengths is not None:
         return lengths
     values = np.asarray(column).tolist()
-    return np.array([len(v) for v in values if isinstance(v, str) or getattr(v, "ndim", 0)], int)
+    return np.array(
+        [len(v) for v in values if isinstance(v, str) or hasattr(v, "ndim") and v.ndim], int
+    )
 
 
 def _about(field: Field, lengths: IntArray | None) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
@@ -132,12 +133,12 @@ def data_command(name: str) -> Callable[[Callable[..., None]], click.Command]:
             from returnn_bridge.cli.data import Request
             from returnn_bridge.cli.output import Output
 
-            names = ("paths", "format", "vocab", "columns", "options", "joins", "config", "dataset")
+            names = inspect.signature(Request.of).parameters
             output = Output(as_json, progress)
             # What a config or its functions print must not end up in the result.
             with redirect_stdout(sys.stderr):
                 with output.working("Opening"):
-                    request = Request.of(*(given.pop(n) for n in names), given.pop("epoch"))
+                    request = Request.of(**{name: given.pop(name) for name in names})
                 function(request, output, **given)
 
         data = click.argument("paths", metavar="[DATA]...", nargs=-1)

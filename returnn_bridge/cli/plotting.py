@@ -56,7 +56,7 @@ def save(
     heights = (1.7, 0.9 + orders * (0.16 + 0.17 * len(by_budget)))
     with rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = Figure(figsize=(9, sum(heights) + 0.4), layout="constrained")
+        figure: Any = Figure(figsize=(9, sum(heights) + 0.4), layout="constrained")
         figure.get_layout_engine().set(w_pad=0.1, h_pad=0.06)
         figure.suptitle(shortened(visible(heading), 90), x=0.012, ha="left", weight="bold")
         above, below = figure.subfigures(2, height_ratios=heights)

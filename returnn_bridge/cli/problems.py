@@ -115,7 +115,9 @@ def _in_numbers(
 def duplicate_tags(tags: Array, positions: IntArray, source: str) -> Iterator[Problem]:
     """Each sequence whose tag an earlier one has."""
     repeated = np.array(TagIndex(tags, source).duplicates(), np.str_)
-    suspects = np.flatnonzero(TagIndex(repeated, source).find(tags) >= 0) if len(repeated) else []
+    if not len(repeated):
+        return
+    suspects = np.flatnonzero(TagIndex(repeated, source).find(tags) >= 0)
     first: dict[str, int] = {}
     for tag, position in zip(tags[suspects].tolist(), positions[suspects].tolist(), strict=True):
         if tag and first.setdefault(tag, position) != position:

@@ -70,7 +70,7 @@ def _positioned(source: Source, index: IntArray, keys: Sequence[str] | None) -> 
                 size = max(len(positions) // 8, 1)
                 continue
             if stored is not None and str(error) == last_message:
-                positions = _as_bad_as(source, stored, index[at:], keys, last_message)
+                positions = _as_bad_as(source, stored, index[at:], keys, str(error))
             last_message = str(error)
             yield Block(positions, _tags(source, positions), error=error)
         else:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.helpers import error_of, json_lines, report, run
+from tests.cli.helpers import LABELS, error_of, json_lines, report, run
 
 CONFIG = """#!rnn.py
 from __future__ import annotations
@@ -84,14 +84,29 @@ def test_plan_takes_the_limits_of_the_config(hdf):
     assert (own["steps"], own["dropped"], own["padding_by_key"]["data"]) == (1, 1, 3 / 16)
 
 
+@pytest.mark.parametrize("value", ["'500'", "float('nan')", "lambda: 3"])
+def test_a_limit_that_is_no_number_needs_a_flag(hdf, value):
+    config = config_of(f"train = 'train.hdf'\nbatch_size = {value}")
+    assert "batch_size is" in error_of("plan", *config)
+    assert report("plan", *config, "--max-padded", 20)["plans"][0]["max_padded"] == 20
+
+
+def test_bench_takes_the_batches_of_the_config(hdf):
+    flags = "--dataset streamed --num-workers 0 --seconds 0.01"
+    found = report("bench", *config_of(CONFIG), *flags.split())
+    assert (found["max_padded"], found["max_seqs"]) == ({"data": 16}, None)
+
+
 def test_a_dataset_that_streams(hdf):
     config = (*config_of(CONFIG), "--dataset", "streamed")
     assert tags(*config, "-p", "1:3", "-t", "utt-5") == [1, 2, 5]
     assert "no position 9" in run("dump", *config, "-p", 9, status=1).stderr
     assert report("inspect", *config)["fields"]["data"]["lengths"]["total"] == 32
     assert report("check", *config)["sequences"] == report("plan", *config)["sequences"] == 6
-    run("convert", *config, "copy.parquet", "--key", "x=data")
-    assert json_lines("dump", "copy.parquet")[4]["x"] == json_lines("dump", hdf)[4]["data"]
+    for copy in ("copy.parquet", "copy.hdf", "copy.npz"):
+        run("convert", *config, copy, "--key", "x=data", "--key", "y=classes")
+        assert json_lines("dump", copy)[4]["x"] == json_lines("dump", hdf)[4]["data"]
+        assert report("inspect", copy)["fields"]["y"]["labels"] == LABELS
 
 
 def test_json_with_comments(hdf):
@@ -158,3 +173,4 @@ def test_a_live_dataset_of_returnn():
     config = config_of(f"from returnn.datasets import init_dataset\ntrain = {dataset}")
     found = report("inspect", *config)
     assert (found["sequences"], found["fields"]["data"]["shape"]) == (3, [None, 9])
+    assert found["fields"]["classes"]["classes"] == 2
