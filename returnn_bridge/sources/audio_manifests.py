@@ -169,6 +169,10 @@ def _times(records: Records, path: Path, segments: bool) -> tuple[Array, Array |
     ends = _seconds(records, _first(_END_COLUMNS, records), path)
     if np.isnan(begins).all() and np.isnan(ends).all():
         return durations, None
+    if not np.isnan(begins).all():
+        for row in np.flatnonzero(np.isnan(begins) & ~np.isnan(ends))[:1]:
+            cause = "the segment has an end, but unlike others no start"
+            raise DataError(cause, file=path, place=records.place(row))
     ends = np.where(np.isnan(ends), begins + durations, ends)
     spans = np.stack([np.nan_to_num(begins), np.where(np.isnan(ends), np.inf, ends)], axis=1)
     for row in np.flatnonzero(spans[:, 1] <= spans[:, 0])[:1]:
@@ -186,7 +190,8 @@ def _seconds(records: Records, name: str | None, path: Path) -> Array:
         except (TypeError, ValueError, OverflowError):
             valid = False
         if not valid:
-            cause = f"{name!r} must be a number of seconds, not {cell!r}"
+            hint = '; pass decimal="," for such' * (isinstance(cell, str) and "," in cell)
+            cause = f"{name!r} must be a number of seconds, not {cell!r}{hint}"
             raise DataError(cause, file=path, place=records.place(row))
     return seconds
 

@@ -187,6 +187,7 @@ class MixSource(WrapperSource):
     def _per_source(
         self, name: str, setting: Any, default: int, most: float = math.inf
     ) -> list[Fraction]:
+        values: list[Any]
         if isinstance(setting, Mapping):
             named = {str(key): value for key, value in setting.items()}
             known_keys(f"mix's {name}", named, self.names)

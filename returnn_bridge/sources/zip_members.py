@@ -19,6 +19,8 @@ from returnn_bridge.transforms.literals.text import MAX_FILE_BYTES
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _UTF8_NAME, _ENCRYPTED = 0x800, 0x1
+# Mostly enough for a local header with its name, so that one read fetches the content too.
+_USUAL_HEADER_BYTES = 512
 _LZMA_MEMORY = 1 << 28
 
 
@@ -60,7 +62,7 @@ class ZipMembers:
         if method != zipfile.ZIP_STORED and size > MAX_FILE_BYTES:
             cause = f"a member unpacks to more than the limit of {MAX_FILE_BYTES >> 20} MiB"
             raise DataError(cause, file=self.file.path)
-        content = bytes(self.file.read(self._start(row), packed_size))
+        content, _ = self._beginning(row, packed_size)
         try:
             if method != zipfile.ZIP_STORED:
                 content = _unpacked(content, method, size + 1)
@@ -77,16 +79,22 @@ class ZipMembers:
         if method != zipfile.ZIP_STORED or size <= head + tail:
             content = self.read(row)
             return content[:head], content[-tail:]
-        start = self._start(row)
-        return bytes(self.file.read(start, head)), bytes(self.file.read(start + size - tail, tail))
+        beginning, start = self._beginning(row, head)
+        return beginning, bytes(self.file.read(start + size - tail, tail))
 
-    def _start(self, row: int) -> int:
+    def _beginning(self, row: int, size: int) -> tuple[bytes, int]:
+        """The first ``size`` stored bytes of the member, and their position in the file."""
         position = int(self.table[row, 0])
-        mark, name, extra = _LOCAL_HEADER.unpack(self.file.read(position, _LOCAL_HEADER.size))
+        wanted = min(_USUAL_HEADER_BYTES + size, self.file.size - position)
+        raw = self.file.read(position, max(wanted, _LOCAL_HEADER.size))
+        mark, name, extra = _LOCAL_HEADER.unpack_from(raw)
         if mark != b"PK\x03\x04":
             cause = f"the archive is damaged: no member starts at byte {position}"
             raise DataError(cause, file=self.file.path)
-        return position + _LOCAL_HEADER.size + name + extra
+        header = _LOCAL_HEADER.size + name + extra
+        if header + size > len(raw):
+            return bytes(self.file.read(position + header, size)), position + header
+        return bytes(memoryview(raw)[header : header + size]), position + header
 
 
 def _unpacked(packed: bytes, method: int, limit: int) -> bytes:

@@ -75,6 +75,11 @@ def test_features_of_real_speech_equal_returnns(real_data, options):
         assert_close(rb.open_source(path, **options)[0]["data"], theirs)
 
 
+def test_a_clip_of_several_blocks_equals_returnns():
+    for options in (KINDS[2], KINDS[5]):
+        assert_close(*both(tone(70_001)[:, 0], 16_000, **options))
+
+
 def test_several_channels_and_statistics_files_equal_returnns(tmp_path):
     stereo = tone(1000, channels=2)
     assert_close(*both(stereo, 8000, features="raw", num_channels=2, join_frames=3, with_delta=1))

@@ -234,6 +234,12 @@ def test_the_first_clip_is_not_taken_for_a_header(folder, content):
         rb.open_source(folder / "m.tsv")
 
 
+def test_a_lost_start_is_not_taken_for_zero(folder):
+    (folder / "m.csv").write_text("wav,start,end\naudio/c.wav,0.1,0.2\naudio/c.wav,,0.9\n")
+    with pytest.raises(rb.DataError, match="m.csv: line 3: .*no start"):
+        rb.open_source(folder / "m.csv")
+
+
 def test_a_manifest_without_rows_is_empty(folder):
     (folder / "m.csv").write_text("file,text\n")
     assert list(rb.pipe(folder / "m.csv", audio_column="file").batch(max_padded=9)) == []

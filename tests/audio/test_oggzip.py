@@ -6,6 +6,7 @@ import struct
 import sys
 import tracemalloc
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ import pytest
 import soundfile
 
 import returnn_bridge as rb
-from tests.audio.corpora import RATE, corpus, encode, entry, tone, write_zip
+from tests.audio.corpora import RATE, corpus, decode, encode, entry, tone, write_zip
 
 
 def assert_holds(source, entries, waves):
@@ -78,6 +79,12 @@ def test_names_that_the_zip_command_stores_without_its_utf8_flag(tmp_path):
     path.write_bytes(path.read_bytes().replace(b"XX.ogg", "ä.ogg".encode()))
     (sample,) = rb.open_source(path)
     assert (sample["seq_tag"], len(sample["data"])) == ("ä.ogg", 900)
+
+
+def test_members_with_long_names(tmp_path):
+    entries, clip = [{**entry(0, 90_000), "file": "long/" * 150 + "0.ogg"}], encode(tone(90_000))
+    source = rb.open_source(write_zip(tmp_path / "c.zip", entries, [clip]))
+    assert_holds(source, entries, [decode(clip)])
 
 
 def test_an_index_without_audio_is_a_text_corpus(tmp_path):
@@ -205,10 +212,11 @@ def test_neither_good_nor_bad_clips_leak_descriptors(tmp_path):
     source[0]
     gc.collect()
     before = len(os.listdir("/proc/self/fd"))
-    for _ in range(5):
-        source[0]
-        with pytest.raises(rb.DataError, match="cannot be decoded"):
-            source[1]
+    with ThreadPoolExecutor(1) as thread:
+        for _ in range(5):
+            assert len(thread.submit(source.__getitem__, 0).result()["data"]) == 900
+            with pytest.raises(rb.DataError, match="cannot be decoded"):
+                thread.submit(source.__getitem__, 1).result()
     assert len(os.listdir("/proc/self/fd")) <= before
 
 

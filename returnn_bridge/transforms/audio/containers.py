@@ -33,10 +33,13 @@ def stream_of(encoded: Encoded) -> io.BytesIO | io.BufferedReader:
     return io.BytesIO(encoded) if isinstance(encoded, bytes) else open(encoded, "rb")
 
 
-def bytes_at(encoded: Encoded, start: int, size: int = -1) -> bytes:
+def bytes_at(encoded: Encoded, start: int, size: int) -> bytes:
     """A negative ``start`` counts from the end."""
-    with stream_of(encoded) as file:
-        file.seek(start if start >= 0 else max(file.seek(0, os.SEEK_END) + start, 0))
+    start = start if start >= 0 else max(size_of(encoded) + start, 0)
+    if isinstance(encoded, bytes):
+        return encoded[start : start + size]
+    with open(encoded, "rb") as file:
+        file.seek(start)
         return file.read(size)
 
 
@@ -54,8 +57,8 @@ def vorbis_header(head: bytes, tail: bytes) -> Header | None:
 
 
 def is_one_whole_ogg_stream(encoded: Encoded) -> bool:
-    head, tail = bytes_at(encoded, 0, _OGG_PAGE.size), bytes_at(encoded, -_LONGEST_OGG_PAGE)
-    return _closing_granule(head, tail) is not None
+    tail = bytes_at(encoded, -_LONGEST_OGG_PAGE, _LONGEST_OGG_PAGE)
+    return _closing_granule(bytes_at(encoded, 0, _OGG_PAGE.size), tail) is not None
 
 
 def _closing_granule(head: bytes, tail: bytes) -> int | None:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import io
 import os
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -41,6 +43,10 @@ _MP3_SIZE_SPREAD = 32
 class _Reader(soundfile.SoundFile):
     #: False where ``frames`` is only an upper bound.
     states_its_length = True
+
+    @cached_property
+    def container(self) -> str:
+        return str(self.format)  # which soundfile searches in a table on each use
 
     def seekable(self) -> bool:
         # Otherwise soundfile seeks after each read, which makes the decoder start over.
@@ -111,7 +117,8 @@ def decode(
         _check_count(reader, len(samples), stop - start)
         if span is not None and len(samples) < stop - start:  # only now is the length known
             frames_of_span(span, start + len(samples), reader.samplerate)
-        if reader.subtype in ("FLOAT", "DOUBLE") and not np.isfinite(samples).all():
+        stores_floats = reader.container != "OGG" and reader.subtype in ("FLOAT", "DOUBLE")
+        if stores_floats and not np.isfinite(samples).all():
             raise DataError("the audio holds NaN or infinite samples")
         return samples, reader.samplerate
 
@@ -168,27 +175,29 @@ def _checked_reader(encoded: Encoded, stack: ExitStack) -> _Reader:
     file: Any = _in_memory(encoded) if isinstance(encoded, bytes) else os.fsencode(encoded)
     reader: _Reader = stack.enter_context(_Reader(file))
     if _is_cut_short(reader, encoded):
-        chained = ", or is an Ogg of several streams" * (reader.format == "OGG")
+        chained = ", or is an Ogg of several streams" * (reader.container == "OGG")
         raise DataError(f"the audio is cut short{chained}")
     if not reader.frames:
         raise DataError("the audio is empty")
     rate = reader.samplerate
     if rate not in RATES:
         raise DataError(f"the audio claims {rate} Hz, not between {RATES[0]} and {RATES[-1]}")
-    if reader.format == "MP3" and not containers.mp3_has_frame_count(
+    if reader.container == "MP3" and not containers.mp3_has_frame_count(
         encoded, rate, reader.channels
     ):
         file = _Overstated(stack.enter_context(containers.stream_of(encoded)), size)
         with suppress(soundfile.LibsndfileError):  # junk at its start: known by its name alone
             reader = stack.enter_context(_Reader(file))
         reader.states_its_length = False
-    elif reader.frames == _UNKNOWN_FRAMES and reader.format == "FLAC":  # written to a pipe
+    elif reader.frames == _UNKNOWN_FRAMES and reader.container == "FLAC":  # written to a pipe
         reader.states_its_length = False
     return reader
 
 
 def _in_memory(content: bytes) -> int | io.BytesIO:
-    """If possible a descriptor, which libsndfile reads without taking the GIL, and closes."""
+    """For other threads a descriptor, which libsndfile reads without taking the GIL, and closes."""
+    if threading.current_thread() is threading.main_thread():
+        return io.BytesIO(content)  # quicker than a system call for each page
     with suppress(AttributeError, OSError):
         descriptor = os.memfd_create("audio")
         with suppress(OSError):
@@ -199,11 +208,10 @@ def _in_memory(content: bytes) -> int | io.BytesIO:
 
 
 def _is_cut_short(reader: _Reader, encoded: Encoded) -> bool:
-    container = reader.format
-    if container == "NIST":
+    if reader.container == "NIST":
         stated = _NIST_COUNT.search(containers.bytes_at(encoded, 0, 1024))
         return stated is not None and int(stated[1]) > reader.frames
-    if container == "OGG":
+    if reader.container == "OGG":
         return not containers.is_one_whole_ogg_stream(encoded)
     # One byte may be the padding of an odd size, which some writers leave out.
     return any(
@@ -216,6 +224,6 @@ def _entry_before(start: int, reader: _Reader) -> int:
     """Where to seek, so that the samples from ``start`` match those of the whole file."""
     if start and reader.subtype == "VORBIS":  # a seek into the last page lands in the wrong place
         return max(min(start, reader.frames - _MOST_FRAMES_PER_PAGE), 0)
-    if start and reader.format in ("OGG", "MP3"):  # Opus and MP3 depend on earlier frames
+    if start and reader.container in ("OGG", "MP3"):  # Opus and MP3 depend on earlier frames
         return max(start - _SETTLING_SECONDS * reader.samplerate, 0)
     return start

@@ -34,7 +34,7 @@ class Kind(ABC):
 class LogMel(Kind):
     def compute(self, audio: Array, rate: int, framing: Framing) -> Array:
         power = spectra.mel_power(audio, rate, framing, self.size, 0.0, None)
-        return np.log(np.maximum(power, 1e-3, out=power), out=power)
+        return np.log(power.clip(1e-3, np.inf, out=power), out=power)
 
 
 class LogLogMel(LogMel):

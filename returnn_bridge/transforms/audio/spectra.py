@@ -14,9 +14,9 @@ from returnn_bridge.core.types import Array, IntArray
 
 #: Frames that a delta looks at.
 DELTA_WIDTH = 9
-# Frames are transformed in blocks of this many samples, so that long recordings need little memory.
-_BLOCK_SAMPLES = 1 << 20
-_BANDS_PER_PRODUCT = 8
+# Frames are transformed in blocks of this many samples, which stay in the processor's cache.
+_BLOCK_SAMPLES = 80_000
+_BANDS_PER_PRODUCT = 16
 # Slaney's mel scale is linear up to 1 kHz and logarithmic above.
 _KNEE_HZ, _KNEE_MEL, _LOG_STEP = 1000.0, 15.0, math.log(6.4) / 27
 
@@ -47,18 +47,17 @@ class Framing:
         return _hann(self.size, self.window, dtype)
 
     def spectra(self, frames: Array) -> Iterator[tuple[slice, Array]]:
-        """The complex spectra of :meth:`frames`, block by block, with the rows of each block."""
+        """The magnitude spectra of :meth:`frames`, block by block, with the rows of each block."""
         # NumPy computes in single precision only when it also scales; the window undoes that.
         weights = self.weights(frames.dtype) * self.size
         step = max(_BLOCK_SAMPLES // self.size, 1)
         for begin in range(0, len(frames), step):
             rows = slice(begin, begin + step)
-            yield rows, np.fft.rfft(frames[rows] * weights, norm="forward")
+            yield rows, np.abs(np.fft.rfft(frames[rows] * weights, norm="forward"))
 
 
 def magnitudes(audio: Array, framing: Framing) -> Array:
-    spectra = framing.spectra(framing.frames(audio))
-    return np.concatenate([np.abs(spectrum) for _, spectrum in spectra])
+    return np.concatenate([spectrum for _, spectrum in framing.spectra(framing.frames(audio))])
 
 
 def mel_power(
@@ -67,13 +66,11 @@ def mel_power(
     """The power in each of ``bands`` triangular mel filters of equal area."""
     frames = framing.frames(audio)
     result = np.empty((len(frames), bands), audio.dtype)
+    filters = _mel_filters(rate, framing.size, bands, fmin, fmax or rate / 2, audio.dtype)
     for rows, spectrum in framing.spectra(frames):
-        # Real and imaginary parts lie side by side; the filters add their squares.
-        squares = spectrum.view(spectrum.real.dtype)
-        np.square(squares, out=squares)
-        filters = _mel_filters(rate, framing.size, bands, fmin, fmax or rate / 2, squares.dtype)
+        power = np.square(spectrum, out=spectrum)
         for bins, group, weights in filters:
-            np.matmul(squares[:, bins], weights, out=result[rows, group])
+            np.matmul(power[:, bins], weights, out=result[rows, group])
     return result
 
 
@@ -125,7 +122,7 @@ def _mel_filters(
     above = _KNEE_HZ * np.exp(_LOG_STEP * (mels - _KNEE_MEL))
     edges = np.where(mels < _KNEE_MEL, mels * _KNEE_HZ / _KNEE_MEL, above)
     low, peak, high = edges[:-2], edges[1:-1], edges[2:]
-    hertz = np.fft.rfftfreq(size, 1 / rate).repeat(2)[:, None]
+    hertz = np.fft.rfftfreq(size, 1 / rate)[:, None]
     triangles = np.minimum((hertz - low) / (peak - low), (high - hertz) / (high - peak))
     matrix = (np.maximum(triangles, 0) * 2 / (high - low)).astype(dtype)
     blocks = []

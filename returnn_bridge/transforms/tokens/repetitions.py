@@ -24,7 +24,8 @@ def find_repetitions(
     has the fields ``row``, ``start``, ``end``, ``period`` and ``times``.
     """
     least = whole_number("min_period", min_period)
-    most, times = whole_number("max_period", max_period, least), whole_number("times", min_times, 2)
+    most = whole_number("max_period", max_period, least)
+    times = whole_number("min_times", min_times, 2)
     ids = np.atleast_2d(np.asarray(ids))
     if ids.ndim != 2:
         raise ConfigError(f"find_repetitions takes one row or a matrix, not the shape {ids.shape}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import itertools
 import random
 from abc import ABC, abstractmethod
@@ -86,7 +87,13 @@ class Vocabulary(ABC):
 
 def ragged_ids(rows: Sequence[Sequence[int]]) -> Ragged:
     lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-    values = np.fromiter(itertools.chain.from_iterable(rows), np.int32, int(lengths.sum()))
+    flat: list[int] = []
+    for row in rows:
+        flat.extend(row)
+    try:  # for unsigned integers, three times as fast as NumPy
+        values = np.frombuffer(array.array("I", flat), np.int32)
+    except (OverflowError, TypeError):
+        values = np.array(flat, np.int32)
     return Ragged.from_lengths(values, lengths)
 
 
