@@ -5,8 +5,9 @@ Names are imported on first use, so that reading and planning never wait for tor
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from returnn_bridge.core.exports import lazy_exports
 
 if TYPE_CHECKING:
     from returnn_bridge.compat import (
@@ -58,19 +59,6 @@ _HOMES = {
     ),
     "opening": ("concat", "join", "map_pipe", "mix", "open_source", "pipe"),
 }
-_HOME_OF = {name: module for module, names in _HOMES.items() for name in names}
-__all__ = sorted(_HOME_OF)
-
-
-def __getattr__(name: str) -> Any:
-    if name in ("compat", "testing", "tokens", "writing"):
-        return importlib.import_module(f"{__name__}.{name}")
-    if name not in _HOME_OF:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = getattr(importlib.import_module(f"{__name__}.{_HOME_OF[name]}"), name)
-    globals()[name] = value
-    return value
-
-
-def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+__all__, __getattr__, __dir__ = lazy_exports(
+    __name__, _HOMES, submodules=("compat", "testing", "tokens", "writing")
+)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from returnn_bridge.core.checks import call_with_options, function
+from returnn_bridge.core.checks import call_with_options, function, overrides
 from returnn_bridge.core.errors import ConfigError
 from returnn_bridge.core.source import Source
 from returnn_bridge.core.stream import Stream
@@ -45,7 +45,7 @@ def pipe(
     ``on_error="skip"``, up to ``max_errors`` bad sequences an epoch are logged and left out.
     ``options`` go to the source.
     """
-    from returnn_bridge.pipes.datapipe import Pipe
+    from returnn_bridge.pipes.datapipe import Pipe, is_own_pipe
 
     chain = open_chain(x, **options)
     if reset_callback is not None:
@@ -54,7 +54,7 @@ def pipe(
         chain = replace(chain, on_error=on_error, max_errors=max_errors)
     elif max_errors != DEFAULT_MAX_ERRORS:
         raise ConfigError("max_errors has no effect without on_error='skip'")
-    passes = x._passes.fresh() if isinstance(x, Pipe) and epoch is None else Passes(epoch)
+    passes = x._passes.fresh() if is_own_pipe(x) and epoch is None else Passes(epoch)
     return Pipe(replace(chain, seed=seed or chain.seed), passes)
 
 
@@ -130,7 +130,7 @@ def mix(
 
 def open_chain(x: Any, **options: Any) -> Chain:
     """What :func:`pipe` wraps, without importing torch."""
-    if _is_instance(x, "returnn_bridge.pipes.datapipe", "Pipe"):
+    if _is_instance(x, "returnn_bridge.pipes.datapipe", "Pipe") and not overrides(x, "__iter__"):
         return call_with_options("a pipe", lambda given: given._chain, x, **options)
     if _is_returnn_dataset(x):
         return call_with_options("a RETURNN dataset", _compat().chain_of, x, **options)

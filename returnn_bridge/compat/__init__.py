@@ -5,8 +5,9 @@ Names are imported on first use, so that datasets never wait for torch.
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from returnn_bridge.core.exports import lazy_exports
 
 if TYPE_CHECKING:
     from returnn_bridge.compat.batches import collate_batch, create_data_loader_from_batches
@@ -113,17 +114,4 @@ _HOMES = {
     ),
     "wrappers": ("ReturnnDatasetIterDataPipe",),
 }
-_HOME_OF = {name: module for module, names in _HOMES.items() for name in names}
-__all__ = sorted(_HOME_OF)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOME_OF:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = getattr(importlib.import_module(f"{__name__}.{_HOME_OF[name]}"), name)
-    globals()[name] = value
-    return value
-
-
-def __dir__() -> list[str]:
-    return __all__
+__all__, __getattr__, __dir__ = lazy_exports(__name__, _HOMES)

@@ -8,7 +8,7 @@ from typing import Any
 from returnn_bridge.compat.sample_lists import ListSamples, with_arrays
 from returnn_bridge.core.stage import BaseStage, Stage
 from returnn_bridge.pipes.chain import Chain
-from returnn_bridge.pipes.datapipe import Pipe
+from returnn_bridge.pipes.datapipe import Pipe, is_own_pipe
 from returnn_bridge.pipes.epochs import Passes
 from returnn_bridge.pipes.objects import open_object
 from returnn_bridge.pipes.planner import Planner
@@ -67,14 +67,3 @@ def _ends_in_lists(chain: Chain) -> bool:
         if stage.makes_batches:
             return True
     return False
-
-
-def is_own_pipe(dataset: Any) -> bool:
-    """Whether its chain says all that it does. A subclass may iterate in a way of its own."""
-    return isinstance(dataset, Pipe) and not overrides(dataset, "__iter__")
-
-
-def overrides(instance: Any, *methods: str) -> bool:
-    """Whether a user's subclass has replaced one of these methods of ours."""
-    homes = (getattr(getattr(instance, name), "__module__", None) or "" for name in methods)
-    return not all(home.startswith("returnn_bridge.") for home in homes)

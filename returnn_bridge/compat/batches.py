@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader
 
-from returnn_bridge.compat.base_pipe import is_own_pipe
 from returnn_bridge.compat.sample_lists import SampleList
 from returnn_bridge.core.checks import known_keys, whole_number
 from returnn_bridge.core.errors import ConfigError
@@ -20,7 +19,7 @@ from returnn_bridge.core.ragged import Ragged
 from returnn_bridge.core.rows import Rows, as_sample
 from returnn_bridge.core.types import TAG, Sample, Tally
 from returnn_bridge.pipes.collation import Collate
-from returnn_bridge.pipes.datapipe import Pipe
+from returnn_bridge.pipes.datapipe import Pipe, is_own_pipe
 from returnn_bridge.pipes.layout import lay_out
 
 _OF_THE_FIRST: tuple[str, ...] = ("epoch", "num_seqs")

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from returnn_bridge.compat.config import chain_of, corpus_of, init_dataset
-from returnn_bridge.compat.dataset import Dataset
+from returnn_bridge.compat.dataset import Dataset, refuse_own_reading
 from returnn_bridge.compat.epoch_view import EpochView, StreamedView
 from returnn_bridge.compat.options import OrderOptions, Reseed
 from returnn_bridge.core import seeds
@@ -157,6 +157,7 @@ def make_child(config: Any, parent: OrderOptions, *, sharded: bool = True) -> An
     if parent.random_seed_offset != OrderOptions.checked().random_seed_offset:
         defaults.update(random_seed_offset=parent.random_seed_offset)
     child = init_dataset(config, default_kwargs=defaults)
+    refuse_own_reading(child)
     if sharded and parent._num_shards > 1:
         child.set_sharding(num_shards=parent._num_shards, shard_index=parent._shard_index)
     return child

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from returnn_bridge import compat
-from returnn_bridge.compat.dataset import Dataset
+from returnn_bridge.compat.dataset import Dataset, is_own_dataset, refuse_own_reading
 from returnn_bridge.compat.options import WRAP_LIVE, unsupported
 from returnn_bridge.core.checks import alternatives, call_with_options
 from returnn_bridge.core.errors import ConfigError, DataError
@@ -50,12 +50,13 @@ def init_dataset(
 def chain_of(config: Any) -> Chain:
     """The epochs that a dataset, or its dict, describes."""
     dataset = init_dataset(config)
-    return dataset._chain if isinstance(dataset, Dataset) else Chain(open_live(dataset))
+    return dataset._chain if is_own_dataset(dataset) else Chain(open_live(dataset))
 
 
 def corpus_of(config: Any) -> Source:
     """All its sequences in stored order, whatever its ordering options say."""
     dataset = init_dataset(config)
+    refuse_own_reading(dataset)
     return dataset._source if isinstance(dataset, Dataset) else open_live(dataset).random_access()
 
 

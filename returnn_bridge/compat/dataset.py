@@ -14,7 +14,7 @@ import numpy as np
 from returnn_bridge.compat.epoch_view import EpochView, PlannedView, view_of
 from returnn_bridge.compat.options import WRAP_LIVE, Lengths, OrderOptions
 from returnn_bridge.core import seeds
-from returnn_bridge.core.checks import alternatives, known_keys, whole_number
+from returnn_bridge.core.checks import alternatives, known_keys, overrides, whole_number
 from returnn_bridge.core.errors import ConfigError
 from returnn_bridge.core.fields import Field
 from returnn_bridge.core.memory import RowsSource
@@ -26,6 +26,7 @@ from returnn_bridge.core.stream import Stream
 from returnn_bridge.core.types import DATA, TAG, Array, IntArray
 from returnn_bridge.pipes.chain import Chain
 from returnn_bridge.planning.filtering import FilterTags
+from returnn_bridge.sources.returnn_live import PROTOCOL
 from returnn_bridge.sources.tag_lists import sorted_tags
 from returnn_bridge.sources.tag_lookup import TagLookup
 
@@ -316,3 +317,17 @@ class Dataset:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r} epoch={self.epoch}>"
+
+
+def is_own_dataset(x: Any) -> bool:
+    """Whether its chain says all. A subclass that reads differently is like a live dataset."""
+    return isinstance(x, Dataset) and not overrides(x, *PROTOCOL, "get_data_keys")
+
+
+def refuse_own_reading(x: Any) -> None:
+    """For uses that go past a dataset's methods."""
+    if isinstance(x, Dataset) and not is_own_dataset(x):
+        raise ConfigError(
+            f"{type(x).__name__} replaces methods that read, which count only when it is read "
+            "by itself and in order; change the samples in a .map or a PostprocessingDataset"
+        )

@@ -15,6 +15,7 @@ from returnn_bridge.compat.children import (
     warn_ignored,
 )
 from returnn_bridge.compat.config import init_dataset
+from returnn_bridge.compat.dataset import refuse_own_reading
 from returnn_bridge.compat.options import OrderOptions
 from returnn_bridge.core.checks import one_of, whole_number
 from returnn_bridge.core.derived import PlanSource
@@ -51,6 +52,7 @@ class MultiProcDataset(Combinator):
             children = [copy.deepcopy(dataset) if count > 1 else dataset for _ in range(count)]
         else:
             children = [init_dataset(dataset, default_kwargs=defaults) for _ in range(count)]
+        refuse_own_reading(children[0])
         self._children = children
         if count * options._num_shards > 1:
             self._shard_children(options._num_shards, options._shard_index)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-from returnn_bridge.compat.base_pipe import ReturnnPipe, is_own_pipe
+from returnn_bridge.compat.base_pipe import ReturnnPipe
 from returnn_bridge.compat.options import unsupported
 from returnn_bridge.compat.stages import (
     BATCH_NUMBER,
@@ -25,7 +25,7 @@ from returnn_bridge.core.source import Source
 from returnn_bridge.core.stream import Stream
 from returnn_bridge.core.types import Sample
 from returnn_bridge.pipes.chain import Chain
-from returnn_bridge.pipes.datapipe import Pipe
+from returnn_bridge.pipes.datapipe import Pipe, is_own_pipe
 from returnn_bridge.pipes.objects import open_object
 from returnn_bridge.planning.bucketing import Bucket
 from returnn_bridge.planning.chunking import Chunk

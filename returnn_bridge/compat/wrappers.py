@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from returnn_bridge.compat.base_pipe import EpochListener, ReturnnPipe, overrides
+from returnn_bridge.compat.base_pipe import EpochListener, ReturnnPipe
 from returnn_bridge.compat.callbacks import (
     ReturnnDatasetResetDefaultEpochCounterCallback,
     WithoutArguments,
@@ -19,16 +19,13 @@ from returnn_bridge.compat.callbacks import (
     passes_of,
 )
 from returnn_bridge.compat.children import is_planned
-from returnn_bridge.compat.dataset import Dataset
+from returnn_bridge.compat.dataset import Dataset, is_own_dataset
 from returnn_bridge.core.derived import PlanSource, WrapperSource
 from returnn_bridge.core.source import Source
 from returnn_bridge.core.types import Sample
 from returnn_bridge.pipes.chain import Chain
 from returnn_bridge.planning.positions import Positions, with_positions
-from returnn_bridge.sources.returnn_live import PROTOCOL, LiveStream, optional
-
-# A subclass that changes one of these is read through them, like a live dataset.
-_READING = (*PROTOCOL, "get_data_keys")
+from returnn_bridge.sources.returnn_live import LiveStream, optional
 
 
 class ReturnnDatasetIterDataPipe(ReturnnPipe):
@@ -52,8 +49,7 @@ class ReturnnDatasetIterDataPipe(ReturnnPipe):
                 stacklevel=2,
             )
         passes = passes_of(callback, dataset)
-        is_own = isinstance(dataset, Dataset) and not overrides(dataset, *_READING)
-        own = dataset._chain if is_own else None
+        own = dataset._chain if is_own_dataset(dataset) else None
         chain = Chain(_Positioned(dataset), sharding=None if own is None else own.sharding)
         if passes is None:
             if own is not None and is_planned(dataset):

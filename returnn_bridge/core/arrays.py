@@ -20,7 +20,7 @@ def offsets_of(lengths: IntArray | Sequence[int]) -> IntArray:
 def expand_runs(starts: IntArray, lengths: IntArray, dtype: type = np.int64) -> IntArray:
     """``arange(start, start + length)`` of every run, joined."""
     offsets = offsets_of(lengths)
-    positions = np.repeat((starts - offsets[:-1]).astype(dtype, copy=False), lengths)
+    positions: IntArray = np.repeat((starts - offsets[:-1]).astype(dtype, copy=False), lengths)
     # In slabs, so that a plan of many million rows needs no second array of its size.
     for begin in range(0, len(positions), 1 << 20):
         slab = positions[begin : begin + (1 << 20)]

@@ -75,6 +75,12 @@ def _refuse_unknown(what: str, options: Mapping[str, Any], known: Collection[str
             raise ConfigError(f"the option {name!r} has no effect on {what}; {hint}")
 
 
+def overrides(instance: Any, *methods: str) -> bool:
+    """Whether a user's subclass has replaced one of these methods of ours."""
+    homes = (getattr(getattr(instance, name), "__module__", None) or "" for name in methods)
+    return not all(home.startswith("returnn_bridge.") for home in homes)
+
+
 def import_extra(module: str, extra: str) -> Any:
     """Import an optional dependency, or say which extra installs it."""
     try:

@@ -14,7 +14,7 @@ from returnn_bridge.loading.identity import IDENTITY_KEYS, differences, identity
 from returnn_bridge.loading.loader import Loader
 from returnn_bridge.loading.worker import unchanged
 from returnn_bridge.pipes import stock
-from returnn_bridge.pipes.datapipe import Pipe
+from returnn_bridge.pipes.datapipe import Pipe, checked_pipe
 from returnn_bridge.pipes.epochs import checked_epoch
 from returnn_bridge.pipes.planner import Planner
 from returnn_bridge.pipes.windows import START, Mark
@@ -37,7 +37,7 @@ def stateful_dataloader(pipe: Pipe, **options: Any) -> StatefulDataLoader[Any]:
     """
     if options.get("batch_size") is None:
         options = {"collate_fn": unchanged, **options, "batch_size": None}
-    return _PipeDataLoader(_ResumableDataset(pipe), **options)
+    return _PipeDataLoader(_ResumableDataset(checked_pipe("stateful_dataloader", pipe)), **options)
 
 
 class _LoaderNode(BaseNode[Any]):

@@ -23,7 +23,7 @@ from returnn_bridge.loading.rank_pass import RankPass, refusal
 from returnn_bridge.loading.ranks import Replica, automatic_workers, replica_of
 from returnn_bridge.loading.state import Position
 from returnn_bridge.pipes.chain import Chain, Sharding
-from returnn_bridge.pipes.datapipe import Pipe
+from returnn_bridge.pipes.datapipe import Pipe, checked_pipe
 from returnn_bridge.pipes.epochs import checked_epoch
 from returnn_bridge.pipes.jobs import Job, Made
 from returnn_bridge.pipes.layout import Layout
@@ -71,11 +71,7 @@ class Loader:
         on_error: str | None = None,
         max_errors: int | None = None,
     ):
-        if not isinstance(pipe, Pipe):
-            raise ConfigError(
-                f"Loader takes a pipe, not {type(pipe).__name__}; wrap it: rb.pipe(x)"
-            )
-        self.pipe = pipe
+        self.pipe = checked_pipe("Loader", pipe)
         chain = _with_error_policy(pipe._chain, on_error, max_errors)
         sharding = _merged(chain.sharding, Sharding(rank, world_size, uneven))
         self._uneven = one_of("uneven", sharding.uneven or "split", UNEVEN_POLICIES)

@@ -87,6 +87,7 @@ class Processes:
             raise
         finally:
             tickets.close()  # torch keeps them, and through them this loader
+            flow.close()
             if not keeps_workers:
                 self.close()
 
@@ -180,7 +181,11 @@ class _Flow:
         if self._error is not None:
             raise self._error
 
-    def _guarded(self, tasks: Iterable[range | Plan]) -> Iterator[range | Plan]:
+    def close(self) -> None:
+        """Ends the cycle through its tasks, which would keep the slots and workers alive."""
+        self._tasks.close()
+
+    def _guarded(self, tasks: Iterable[range | Plan]) -> Generator[range | Plan, None, None]:
         """A stream's error waits its turn; raised inside torch, it would strand the workers."""
         try:
             yield from tasks

@@ -9,8 +9,9 @@ from typing import Any
 
 from torch.utils.data import IterDataPipe
 
-from returnn_bridge.core.checks import function, one_of
+from returnn_bridge.core.checks import function, one_of, overrides
 from returnn_bridge.core.errors import ConfigError
+from returnn_bridge.core.stage import BaseStage
 from returnn_bridge.pipes import stock, surroundings
 from returnn_bridge.pipes.chain import Chain, Sharding
 from returnn_bridge.pipes.epochs import Passes, checked_epoch
@@ -46,7 +47,16 @@ class Pipe(  # type: ignore[misc]  # our stages replace torch's of the same name
         self._running: int | None = None
 
     def _with_chain(self, chain: Chain) -> Pipe:
+        checked_pipe("this stage", self)
         return Pipe(chain, self._passes.fresh())
+
+    def then(self, *stages: BaseStage) -> Pipe:
+        """A new pipe with further stages, such as an ``rb.Stage`` of your own."""
+        if is_own_pipe(self):
+            return super().then(*stages)
+        from returnn_bridge.pipes.stock_stream import StockStream
+
+        return Pipe(Chain(StockStream(self), stages))
 
     def on_epoch(self, fn: Callable[[int], object]) -> Pipe:
         """Call ``fn(epoch)`` before each epoch is planned."""
@@ -141,3 +151,16 @@ class Pipe(  # type: ignore[misc]  # our stages replace torch's of the same name
         return f"pipe({self._chain.origin.describe()}){stages}"
 
     __str__ = __repr__
+
+
+def is_own_pipe(x: Any) -> bool:
+    """Whether its chain says all that it does. A subclass may iterate in a way of its own."""
+    return isinstance(x, Pipe) and not overrides(x, "__iter__")
+
+
+def checked_pipe(user: str, x: Any) -> Pipe:
+    if not is_own_pipe(x):
+        why = ", which has an __iter__ of its own" * isinstance(x, Pipe)
+        raise ConfigError(f"{user} takes a pipe, not {type(x).__name__}{why}; wrap it: rb.pipe(x)")
+    pipe: Pipe = x
+    return pipe

@@ -5,8 +5,9 @@ Names are imported on first use, so that no writer waits for another's libraries
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from returnn_bridge.core.exports import lazy_exports
 
 if TYPE_CHECKING:
     from returnn_bridge.writing.hdf import write_hdf
@@ -15,30 +16,11 @@ if TYPE_CHECKING:
     from returnn_bridge.writing.tensor_parquet import write_tensor_parquet
     from returnn_bridge.writing.tokenizing import branch, tokenize
 
-__all__ = [
-    "branch",
-    "tokenize",
-    "write_hdf",
-    "write_oggzip",
-    "write_parquet",
-    "write_tensor_parquet",
-]
-
-_HOME_OF = {
-    "branch": "tokenizing",
-    "tokenize": "tokenizing",
-    "write_hdf": "hdf",
-    "write_oggzip": "oggzip",
-    "write_parquet": "parquet",
-    "write_tensor_parquet": "tensor_parquet",
+_HOMES = {
+    "hdf": ("write_hdf",),
+    "oggzip": ("write_oggzip",),
+    "parquet": ("write_parquet",),
+    "tensor_parquet": ("write_tensor_parquet",),
+    "tokenizing": ("branch", "tokenize"),
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOME_OF:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOME_OF[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+__all__, __getattr__, __dir__ = lazy_exports(__name__, _HOMES)

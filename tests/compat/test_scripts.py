@@ -369,3 +369,28 @@ def test_a_subclass_of_a_dataset_is_not_bypassed(config):
     doubled = compat.ReturnnDatasetIterDataPipe(Doubled(config["files"]))
     expected = [2 * sample["data"] for sample in samples_of(compat, config)]
     assert_same([sample["data"] for sample in doubled], expected)
+    assert_same([sample["data"] for sample in rb.pipe(Doubled(config["files"]))], expected)
+    with pytest.raises(rb.ConfigError, match="Doubled replaces methods that read"):
+        rb.map_pipe(Doubled(config["files"]))
+    with pytest.raises(rb.ConfigError, match="Doubled replaces methods that read"):
+        rb.pipe({"class": "ConcatDataset", "datasets": [Doubled(config["files"])]})
+
+
+def test_a_subclass_of_a_pipe_is_not_bypassed(config):
+    class EveryOther(compat.ReturnnDatasetIterDataPipe):
+        def __iter__(self):
+            return (sample for sample in samples_of(compat, config) if sample["seq_idx"] % 2)
+
+    def tags(samples):
+        return [str(sample["seq_tag"]) for sample in samples]
+
+    def make():
+        return EveryOther(compat.init_dataset(config))
+
+    expected = tags(samples_of(compat, config))[1::2]
+    assert tags(rb.Loader(rb.pipe(make()))) == expected
+    assert tags(make().map(dict)) == expected
+    assert tags(sample for batch in make().batch(3) for sample in batch) == expected
+    for use in (rb.Loader, rb.Pipe.shard):
+        with pytest.raises(rb.ConfigError, match="an __iter__ of its own; wrap it"):
+            use(make())

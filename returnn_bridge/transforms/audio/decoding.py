@@ -69,7 +69,7 @@ class _Overstated:
     and reads no further. Under a variable bit rate, that may lose most of the audio.
     """
 
-    def __init__(self, file: io.BytesIO | io.BufferedReader, size: int):
+    def __init__(self, file: io.BufferedIOBase, size: int):
         self.file = file
         self.claimed = size * _MP3_SIZE_SPREAD + 1024
         self.tell = file.tell

@@ -31,7 +31,7 @@ from returnn_bridge.sources.text import open_parallel_text
 
 _CHUNK_CHARACTERS = 1 << 18
 _CHUNK_ROWS = 2048
-_USUAL_COLUMNS = {
+_USUAL_COLUMNS: dict[int, Sequence[tuple[str, ...]]] = {
     1: [("text",), ("messages",), ("conversations",), (DATA,)],
     2: [("pos", "neg"), ("positive", "negative"), ("chosen", "rejected"), (DATA, "classes")],
 }
