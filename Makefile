@@ -1,6 +1,7 @@
 PYTHON ?= python3
 # A current pip, and compiling modules only when they are used, each save a minute.
 INSTALL = -m pip install --quiet --no-compile --constraint constraints.txt
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench clean
 

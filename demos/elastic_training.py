@@ -7,6 +7,7 @@ Afterwards it checks that the surviving steps trained on every sequence exactly 
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import signal
@@ -44,7 +45,6 @@ def train(folder: Path) -> None:
 
     import returnn_bridge as rb
 
-    dist.init_process_group("gloo")
     torch.manual_seed(0)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 4))
     optimizer = torch.optim.Adam(model.parameters(), 0.1)
@@ -86,6 +86,16 @@ def train(folder: Path) -> None:
 
     if dist.get_rank() == 0:
         (folder / "tags.json").write_text(json.dumps(tags))
+
+
+def run_rank(folder: Path) -> None:
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    train(folder)
+    # The model holds on to the group, whose threads can abort Python's exit if they outlive it.
+    gc.collect()
+    dist.barrier()
     dist.destroy_process_group()
 
 
@@ -120,6 +130,6 @@ def main() -> int:
 
 if __name__ == "__main__":
     if "RANK" in os.environ and len(sys.argv) == 2:
-        train(Path(sys.argv[1]))
+        run_rank(Path(sys.argv[1]))
     else:
         sys.exit(main())

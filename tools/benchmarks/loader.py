@@ -174,14 +174,14 @@ def planning_at_scale(run: Run) -> None:
     for count in (run.scaled(5_000_000), run.scaled(50_000_000)):
         source = lengths_only(count, ("source", "target"))
         for name, stages in ways.items():
-            loader = rb.Loader(
-                stages(rb.pipe(source).filter_length(max=180)), rank=7, world_size=512
-            )
-            tracemalloc.start()
-            start = time.perf_counter()
-            next(iter(loader))
-            seconds, peak = time.perf_counter() - start, tracemalloc.get_traced_memory()[1]
+            pipe = stages(rb.pipe(source).filter_length(max=180))
+
+            def first_batch(pipe: Any = pipe) -> None:
+                next(iter(rb.Loader(pipe, rank=7, world_size=512)))
+
+            run.time(f"{name}, {count:,}", first_batch, peer=True)
+            tracemalloc.start()  # in a pass of its own, since tracing slows it down
+            first_batch()
+            peak = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
-            del loader
-            run.report(f"{name}, {count:,}", seconds, "s")
             run.report(f"{name}, {count:,}, peak", peak / count, "bytes a sequence", at_most=32)
