@@ -1,0 +1,190 @@
+"""List the public names, for docs/api.md and for the test that pins them.
+
+python tools/public_api.py    # rewrites docs/api.md, and pins the names and arguments that are new
+"""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parent.parent
+REFERENCE = ROOT / "docs/api.md"
+PINS = ROOT / "tests/samples/public-api.txt"
+
+#: Each public module, with the pages that explain it. Its ``__all__`` is public, and nothing else.
+MODULES = {
+    "": ("concepts", "sources", "stages", "loader", "extending"),
+    ".compat": ("returnn",),
+    ".writing": ("writing", "tokenizing"),
+    ".tokens": ("tokens",),
+    ".transforms.images": ("images",),
+    ".transforms.clips": ("video",),
+    ".transforms.embeddings": ("latents",),
+    ".sources.synthetic": ("small-sources",),
+    ".integrations.lightning": ("loader",),
+    ".integrations.torchdata": ("loader",),
+    ".testing": ("loader",),
+}
+
+#: The public members of classes that also have members for the library's own use.
+MEMBERS = {
+    "Context": "epoch rng seed world_size",
+    "Field": "__init__ is_sequence",
+    "MapPipe": "",
+    "Plan": "batch column counted draw keep lengths num_items tags take take_groups",
+    "Ragged": "arrays from_arrays from_lengths from_offsets joined padded",
+    "Rows": "__init__ from_samples samples select",
+    "Source": "blocks describe fields fingerprint for_epoch lengths read tags",
+    "Stage": "apply length_keys makes_batches per_row takes_batches window_size",
+}
+#: Of these classes every member without an underscore is public; of the rest, only the constructor.
+WHOLE = {"DataModule", "Dataset", "Loader", "Pipe", "SharedEpoch", "SimpleHDFWriter", "Vocabulary"}
+_MADE_BY_US = {"Pipe"}
+_INTERNAL = {
+    "Pipe": "set_seed",
+    "Vocabulary": "checked_ids default_unknown field id_of join look_up settings split "
+    "with_threads",
+}
+
+INTRODUCTION = """\
+# API reference
+
+These names and arguments keep working in every later release, as do the source options on the
+format pages and the [command's flags](cli.md). Every other module and member is internal.
+`tools/public_api.py` writes this page; `help()` gives the full docstrings.
+"""
+
+
+@dataclass(frozen=True)
+class Entry:
+    module: str
+    name: str
+    #: Without annotations and ``self``; None for what is not called.
+    signature: inspect.Signature | None
+    summary: str
+
+    @property
+    def path(self) -> str:
+        return f"{self.module}.{self.name}"
+
+    @property
+    def call(self) -> str:
+        return f"{self.name}{self.signature or ''}".replace("Ellipsis", "...")
+
+
+def entries() -> Iterator[Entry]:
+    for suffix in MODULES:
+        module = importlib.import_module(f"returnn_bridge{suffix}")
+        for name in sorted(module.__all__):
+            value = getattr(module, name)
+            members = _members(name, value) if inspect.isclass(value) else ["__init__"]
+            signature = _signature(value) if "__init__" in members else None
+            yield Entry(module.__name__, name, signature, _summary(value))
+            for member in sorted(set(members) - {"__init__"}):
+                own = inspect.getattr_static(value, member, None)
+                own = getattr(own, "__func__", own)
+                yield Entry(module.__name__, f"{name}.{member}", _signature(own), _summary(own))
+
+
+def _members(name: str, kind: type) -> list[str]:
+    if name in MEMBERS:
+        return MEMBERS[name].split()
+    hidden = _INTERNAL.get(name, "").split()
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("returnn_bridge")]
+    names = [key for base in ours for key in vars(base) if key[0] != "_" and key not in hidden]
+    return (names if name in WHOLE else []) + ([] if name in _MADE_BY_US else ["__init__"])
+
+
+def _signature(value: Any) -> Any:
+    if not inspect.isfunction(value) and not inspect.isclass(value):
+        return None
+    try:
+        signature = inspect.signature(value)
+    except ValueError:  # the constructor of a built-in base
+        return None
+    parameters = [
+        parameter.replace(annotation=parameter.empty, default=_literal(parameter.default))
+        for parameter in signature.parameters.values()
+        if parameter.name not in ("self", "cls")
+    ]
+    return inspect.Signature(parameters)
+
+
+def _literal(default: Any) -> Any:
+    plain = default is None or isinstance(default, str | int | float | tuple)
+    return default if plain or default is inspect.Parameter.empty else ...
+
+
+def _summary(value: Any) -> str:
+    documented = inspect.isroutine(value) or isinstance(value, type | property | cached_property)
+    text = inspect.cleandoc(value.__doc__ or "") if documented else ""
+    if inspect.isclass(value) and text.startswith(f"{value.__name__}("):
+        return ""  # what dataclasses make up
+    first = " ".join(text.split("\n\n")[0].split())
+    return re.sub(r":\w+:`", "`", first).replace("``", "`")
+
+
+def reference() -> str:
+    listed, parts = list(entries()), [INTRODUCTION]
+    for suffix, pages in MODULES.items():
+        module = f"returnn_bridge{suffix}"
+        links = ", ".join(f"[{page}]({page}.md)" for page in pages)
+        parts.append(f"## `{module}`\n\nSee {links}.\n")
+        lines = [
+            f"{'  ' * entry.name.count('.')}- `{entry.call}`"
+            + (f": {entry.summary}" if entry.summary else "")
+            for entry in listed
+            if entry.module == module
+        ]
+        parts.append("\n".join(lines) + "\n")
+    return "\n".join(parts)
+
+
+def pins() -> list[str]:
+    """Lines that a compatible change keeps: names, arguments, source options and flags."""
+    lines = []
+    for entry in entries():
+        lines += _argument_pins(entry.path, entry.signature or inspect.Signature())
+    return [*lines, *_option_pins(), *_flag_pins()]
+
+
+def _argument_pins(name: str, signature: inspect.Signature) -> Iterator[str]:
+    parameters = signature.parameters.values()
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    yield f"{name}({', '.join(p.name for p in named if p.default is p.empty)})"
+    for at, p in enumerate(parameters):
+        by_position = p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+        yield f"{name} {p}" + f" @{at}" * by_position
+
+
+def _option_pins() -> Iterator[str]:
+    from returnn_bridge.sources.formats import FORMATS
+
+    for entry in FORMATS:
+        options = list(_signature(entry.function).parameters.values())[1:]
+        yield f"format {entry.name}"
+        yield from (f"format {entry.name} {option}" for option in options)
+
+
+def _flag_pins() -> Iterator[str]:
+    import click
+
+    from returnn_bridge.cli.main import main
+
+    context = click.Context(main)
+    for name in main.list_commands(context):
+        for parameter in main.get_command(context, name).params:
+            yield from (f"command {name} {flag}" for flag in parameter.opts)
+
+
+if __name__ == "__main__":
+    REFERENCE.write_text(reference())
+    kept = PINS.read_text().splitlines() if PINS.exists() else []
+    PINS.write_text("".join(f"{line}\n" for line in sorted({*kept, *pins()})))
