@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import returnn_bridge as rb
+from returnn_bridge.integrations.torchdata import stateful_dataloader
 from tests.helpers import TIERS, in_tier, tags
 
 FOLDER = Path(__file__).parent.parent / "samples" / "loader_state"
@@ -14,24 +15,56 @@ def noisy(sample, rng):
     return {**sample, "noise": rng.random()}
 
 
-def stored_loader(tier):
+def stored_pipe(tier):
     pipe = in_tier(tier, [3, 1, 4, 1, 5, 9, 2, 6] * 20, seed=5)
     pipe = pipe.random_map(noisy, keeps_lengths=True).filter_length(max=8)
     pipe = pipe.order("laplace:.10", window=48).chunk(4).batch(6, max_padded=16)
-    pipe = pipe.shuffle(window=4).collate(pad=-1, dtype={"data": "int64"})
-    return rb.Loader(pipe, rank=1, world_size=2)
+    return pipe.shuffle(window=4).collate(pad=-1, dtype={"data": "int64"})
+
+
+def stored_loader(tier):
+    return rb.Loader(stored_pipe(tier), rank=1, world_size=2)
+
+
+def stored_stateful_dataloader():
+    return stateful_dataloader(stored_pipe("planned"), num_workers=2)
+
+
+def stopped_midway(loader):
+    loader.set_epoch(2)
+    batches = iter(loader)
+    list(itertools.islice(batches, 16))
+    state, rest = loader.state_dict(), list(batches)
+    return {
+        "state": state,
+        "remaining_tags": [tags(batch) for batch in rest],
+        "first_noise": rest[0]["noise"].tolist(),
+    }
+
+
+def write_once(name, stored):
+    if not (FOLDER / name).exists():
+        (FOLDER / name).write_text(json.dumps(stored) + "\n")
+
+
+def write_lightning_checkpoint():
+    from returnn_bridge.integrations.lightning import DataModule
+    from tests.loading.test_lightning import Recorder, trainer, training_pipe
+
+    class Saving(Recorder):
+        def on_train_batch_end(self, *_):
+            path = FOLDER / f"v{module.state_dict()['version']}_lightning.ckpt"
+            if self.global_step == 5 and not path.exists():
+                self.trainer.save_checkpoint(path)
+
+    module = DataModule(training_pipe("planned"))
+    trainer().fit(Saving(), module)
 
 
 if __name__ == "__main__":
     for tier in TIERS:
-        loader = stored_loader(tier)
-        loader.set_epoch(2)
-        batches = iter(loader)
-        list(itertools.islice(batches, 16))
-        state, rest = loader.state_dict(), list(batches)
-        stored = {
-            "state": state,
-            "remaining_tags": [tags(batch) for batch in rest],
-            "first_noise": rest[0]["noise"].tolist(),
-        }
-        (FOLDER / f"v{state['version']}_{tier}.json").write_text(json.dumps(stored) + "\n")
+        stored = stopped_midway(stored_loader(tier))
+        write_once(f"v{stored['state']['version']}_{tier}.json", stored)
+    stored = stopped_midway(stored_stateful_dataloader())
+    write_once(f"v{stored['state']['returnn_bridge']['version']}_stateful_dataloader.json", stored)
+    write_lightning_checkpoint()

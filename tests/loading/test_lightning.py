@@ -9,6 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 import returnn_bridge as rb
 from returnn_bridge.integrations.lightning import DataModule
 from tests.helpers import in_tier, tags
+from tests.loading.stored_states import FOLDER
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
@@ -94,6 +95,12 @@ def test_every_checkpoint_resumes_exactly(tier, options, tmp_path):
     for checkpoint in sorted(tmp_path.glob("*/*.ckpt")):
         done = int(checkpoint.stem.removeprefix("step="))
         assert fit(checkpoint=checkpoint) == whole[done:], checkpoint
+
+
+def test_a_version_1_checkpoint_still_resumes():
+    model, module = Recorder(), DataModule(training_pipe("planned"))
+    trainer().fit(model, module, ckpt_path=FOLDER / "v1_lightning.ckpt")
+    assert model.trained == [(2, ["t6"]), (2, ["t8"]), (2, ["t7"])]
 
 
 def test_splits_from_mappings(tmp_path):

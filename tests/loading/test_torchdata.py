@@ -1,4 +1,5 @@
 import itertools
+import json
 
 import pytest
 from torchdata import nodes
@@ -6,6 +7,7 @@ from torchdata import nodes
 import returnn_bridge as rb
 from returnn_bridge.integrations.torchdata import as_node, stateful_dataloader
 from tests.helpers import TIERS, Counting, all_tags, in_tier, some_lengths, tags
+from tests.loading.stored_states import FOLDER, stored_stateful_dataloader
 
 
 def passes(loader, count):
@@ -37,6 +39,13 @@ def test_stateful_dataloader_resumes_in_the_saved_epoch(tier, options):
         resumed = build()
         resumed.load_state_dict(state)
         assert passes(resumed, 2) == expected
+
+
+def test_a_version_1_state_of_stateful_dataloader_still_resumes():
+    stored = json.loads((FOLDER / "v1_stateful_dataloader.json").read_text())
+    loader = stored_stateful_dataloader()
+    loader.load_state_dict(stored["state"])
+    assert passes(loader, 1) == stored["remaining_tags"]
 
 
 def test_stateful_dataloader_does_not_replay_and_refuses_other_data():
