@@ -64,9 +64,11 @@ def object_array(values: Sequence[Any]) -> Array:
 
 
 def numbered_tags(prefix: str, numbers: IntArray) -> Array:
-    """``prefix + str(number)`` for each non-negative number, without a Python loop over them."""
+    """``prefix + str(number)`` for each non-negative number, without a Python loop over many."""
     numbers = np.asarray(numbers, np.int64)
     width = len(str(int(numbers.max(initial=0))))
+    if len(numbers) <= 200:
+        return np.array([f"{prefix}{n}" for n in numbers.tolist()], f"U{len(prefix) + width}")
     powers = 10 ** np.arange(width, dtype=np.int64)
     digit_counts = np.maximum(np.searchsorted(powers, numbers, side="right"), 1)
     # Shifted to the left edge, every number has its digits in the same columns.

@@ -140,6 +140,31 @@ class ChainedFrames(Frames):
         ]
 
 
+class CastFrames(Frames):
+    """Another store's frames, converted as they are copied."""
+
+    def __init__(self, stored: Frames, dtype: np.dtype[Any]):
+        self.stored = stored
+        self.dtype = dtype
+        self.frame_shape = stored.frame_shape
+
+    def __len__(self) -> int:
+        return len(self.stored)
+
+    def copy_runs(self, starts: IntArray, lengths: IntArray, out: Array, places: IntArray) -> None:
+        values = ArrayFrames(self.joined(starts, lengths))
+        values.copy_runs(offsets_of(lengths)[:-1], lengths, out, places)
+
+    def joined(self, starts: IntArray, lengths: IntArray) -> Array:
+        return self.stored.joined(starts, lengths).astype(self.dtype)
+
+    def padded(self, starts: IntArray, lengths: IntArray, width: int, fill: Any) -> Array:
+        out = self.stored.padded(starts, lengths, width, 0).astype(self.dtype)
+        if fill != 0:  # which the stored type may not hold
+            fill_tails(out, lengths, fill)
+        return out
+
+
 def fill_tails(padded: Array, lengths: IntArray, fill: Any) -> None:
     """Overwrite what follows each row's length in a ``[rows, width, ...]`` array."""
     width = padded.shape[1]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from returnn_bridge.core.arrays import offsets_of
-from returnn_bridge.core.frames import ArrayFrames, ChainedFrames, Frames
+from returnn_bridge.core.frames import ArrayFrames, CastFrames, ChainedFrames, Frames
 from returnn_bridge.core.types import Array, IntArray
 
 
@@ -73,6 +73,9 @@ class Ragged:
     def cut(self, start: IntArray, stop: IntArray) -> Ragged:
         """Frames ``start[i]`` to ``stop[i]`` of each row, which must lie inside it."""
         return Ragged(self.frames, self.starts + start, stop - start)
+
+    def astype(self, dtype: Any) -> Ragged:
+        return Ragged(CastFrames(self.frames, np.dtype(dtype)), self.starts, self.lengths)
 
     def merge(self, offsets: IntArray) -> Ragged:
         """Join rows ``offsets[i]`` to ``offsets[i + 1]`` in time, into row ``i``."""

@@ -32,8 +32,9 @@ def greedy_bounds(
         if np.ndim(limit):
             moving.append((lengths, limit))
         else:
-            own = _room(lengths, limit)
-            room = own if room is None else np.minimum(room, own, out=room)
+            room = np.full(size, _UNLIMITED, np.int32) if room is None else room
+            _narrow(room, lengths, limit)
+        del lengths  # before the next key's are gathered
     sums = [(_running_sum(costs), limit) for costs, limit in totals]
     most = _UNLIMITED if max_seqs is None or np.ndim(max_seqs) else int(min(max_seqs, _UNLIMITED))
     if np.ndim(max_seqs):
@@ -71,14 +72,13 @@ def _fits_room(room: IntArray, count: IntArray) -> Array:
     return np.minimum.accumulate(room) >= count
 
 
-def _room(lengths: IntArray, limit: float) -> IntArray:
-    """``limit // length`` in 32 bits, in slabs so that no wider copy of the whole is made."""
-    room = np.empty(len(lengths), np.int32)
+def _narrow(room: IntArray, lengths: IntArray, limit: float) -> None:
+    """Lower ``room`` to ``limit // length``, in slabs so that no copy of the whole is made."""
     for at in range(0, len(lengths), 1 << 16):
+        slab = slice(at, at + (1 << 16))
         with np.errstate(divide="ignore"):
-            quotient = np.divide(limit, lengths[at : at + (1 << 16)], dtype=np.float64)
-        room[at : at + (1 << 16)] = np.minimum(quotient, _UNLIMITED, out=quotient)
-    return room
+            quotient = np.divide(limit, lengths[slab], dtype=np.float64)
+        room[slab] = np.minimum(quotient, room[slab], out=quotient)
 
 
 def _running_sum(costs: Array) -> Array:

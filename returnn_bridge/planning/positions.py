@@ -32,12 +32,12 @@ class Positions(Stage):
 
 def with_positions(plan: Plan, epoch: int, size: int | None, first: int = 0) -> Plan:
     """The rows as those from ``first`` on, in an epoch of ``size``."""
-    positions = np.arange(first, first + len(plan))
+    positions = np.arange(first, first + len(plan) + 1)
     fraction = np.full(len(plan), -1, np.float32)
     if size:
-        np.divide(positions + 1, size, out=fraction, casting="same_kind")
+        np.divide(positions[1:], size, out=fraction, casting="same_kind")
     return plan.with_extras(
-        seq_idx=positions,
+        seq_idx=positions[:-1],
         epoch=np.broadcast_to(np.int64(epoch), len(plan)),
         num_seqs=np.broadcast_to(np.int64(-1 if size is None else size), len(plan)),
         complete_frac=fraction,

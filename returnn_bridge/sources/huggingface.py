@@ -273,9 +273,7 @@ def widened(field: Field) -> Field:
 def as_dtype(column: Column, dtype: str) -> Column:
     if dtype in ("str", "object") or column.dtype == dtype:
         return column
-    if isinstance(column, Ragged):
-        return Ragged.from_lengths(column.joined().astype(dtype), column.lengths)
-    if column.dtype.kind != "O":
+    if isinstance(column, Ragged) or column.dtype.kind != "O":
         return column.astype(dtype)
     return column_of([v.astype(dtype) if hasattr(v, "astype") else v for v in column])
 

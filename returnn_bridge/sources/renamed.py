@@ -64,7 +64,7 @@ class Renamed(WrapperSource):
             return Ragged.from_lengths(empty, np.zeros(len(rows), np.int64))
         column = rows.columns[self.streams[key]]
         if isinstance(column, Ragged) and column.dtype.name != field.dtype:
-            return Ragged.from_lengths(column.joined().astype(field.dtype), column.lengths)
+            return column.astype(field.dtype)
         return column
 
 

@@ -51,7 +51,7 @@ class _Widened(WrapperSource):
         columns = dict(rows.columns)
         for key, dtype in self._dtypes.items():
             if isinstance(column := columns.get(key), Ragged):
-                columns[key] = Ragged.from_lengths(column.joined().astype(dtype), column.lengths)
+                columns[key] = column.astype(dtype)
         return Rows(rows.tags, columns)
 
     @property

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import ast
-import dataclasses
 import importlib.util
 import io
-import statistics
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -66,14 +65,20 @@ def _time_all(
         sides["Lhotse"] = lambda: _lhotse_batches(cuts, audio)
     for start in sides.values():  # imports and compilation are no part of a pass
         next(start())
-    # The sides are close, so they take turns: a slow spell of the machine then hits them alike.
-    once = dataclasses.replace(run, passes=1, figures=[])
-    times: dict[str, list[float]] = {name: [] for name in sides}
-    for turn in range(run.passes):
-        for name, start in sides.items():
-            if name != "Lhotse" or turn < run.peer_passes:
-                times[name].append(once.time(name, lambda start=start: drain(start())))
-    return {name: run.report(name, statistics.median(times[name]), "s") for name in sides}
+    # Threads would work on while another side has its turn, so they get whole passes.
+    if threads:
+        return run.time_in_turns({name: partial(_drained, start) for name, start in sides.items()})
+    return run.time_side_by_side({name: partial(_counts, start) for name, start in sides.items()})
+
+
+def _drained(start: Callable[[], Iterator[Any]]) -> None:
+    drain(start())
+
+
+def _counts(start: Callable[[], Iterator[Any]]) -> Iterator[int]:
+    """The clips in each item: a batch of ours, RETURNN's or Lhotse's, or one bare clip."""
+    for item in start():
+        yield 1 if item is None else len(item["seq_tag" if "seq_tag" in item else "inputs"])
 
 
 def _is_installed(run: Run, peer: str) -> bool:

@@ -7,7 +7,8 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,15 +29,27 @@ class Run:
 
     def time(self, name: str, one_pass: Callable[[], object], *, peer: bool = False) -> float:
         """The median seconds of ``one_pass``, each time with an empty index cache."""
-        seconds = []
-        for _ in range(self.peer_passes if peer else self.passes):
-            with tempfile.TemporaryDirectory() as cache:
-                os.environ["RETURNN_BRIDGE_CACHE"] = cache
-                gc.collect()
-                start = time.perf_counter()
-                one_pass()
-                seconds.append(time.perf_counter() - start)
+        seconds = [_timed(one_pass) for _ in range(self.peer_passes if peer else self.passes)]
         return self.report(name, statistics.median(seconds), "s")
+
+    def time_in_turns(self, sides: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+        """As :meth:`time`, a pass of each in turn, so that a slow spell hits all sides alike."""
+        return self._medians(
+            [{name: _timed(side) for name, side in sides.items()} for _ in range(self.passes)]
+        )
+
+    def time_side_by_side(
+        self, sides: Mapping[str, Callable[[], Iterator[int]]]
+    ) -> dict[str, float]:
+        """As :meth:`time_in_turns`, but taking turns batch by batch, for sides that are close.
+
+        Each side yields the sizes of its batches, and does no work in the background.
+        """
+        return self._medians([_timed_side_by_side(sides) for _ in range(self.passes)])
+
+    def _medians(self, passes: list[dict[str, float]]) -> dict[str, float]:
+        medians = {name: statistics.median(one[name] for one in passes) for name in passes[0]}
+        return {name: self.report(name, seconds, "s") for name, seconds in medians.items()}
 
     def report(
         self,
@@ -60,6 +73,39 @@ class Run:
             write(path)
             mark.touch()
         return path
+
+
+@contextmanager
+def _fresh_start() -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["RETURNN_BRIDGE_CACHE"] = cache
+        gc.collect()
+        yield
+
+
+def _timed(one_pass: Callable[[], object]) -> float:
+    with _fresh_start():
+        start = time.perf_counter()
+        one_pass()
+        return time.perf_counter() - start
+
+
+def _timed_side_by_side(sides: Mapping[str, Callable[[], Iterator[int]]]) -> dict[str, float]:
+    seconds, done = dict.fromkeys(sides, 0.0), dict.fromkeys(sides, 0)
+    with _fresh_start():
+        running = {name: start() for name, start in sides.items()}
+        while running:
+            name = min(running, key=done.__getitem__)
+            start = time.perf_counter()
+            size = next(running[name], None)
+            seconds[name] += time.perf_counter() - start
+            if size is None:
+                del running[name]
+            else:
+                done[name] += size
+    if len(set(done.values())) > 1:
+        raise RuntimeError(f"the sides delivered different numbers of sequences: {done}")
+    return seconds
 
 
 @dataclass(frozen=True)

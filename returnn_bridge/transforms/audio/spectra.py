@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from returnn_bridge.core.types import Array, IntArray
 
 #: Frames that a delta looks at.
 DELTA_WIDTH = 9
 # Frames are transformed in blocks of this many samples, which stay in the processor's cache.
-_BLOCK_SAMPLES = 80_000
+_BLOCK_SAMPLES = 120_000
 _BANDS_PER_PRODUCT = 16
 # Slaney's mel scale is linear up to 1 kHz and logarithmic above.
 _KNEE_HZ, _KNEE_MEL, _LOG_STEP = 1000.0, 15.0, math.log(6.4) / 27
@@ -36,28 +35,27 @@ class Framing:
 
     def frames(self, audio: Array) -> Array:
         """A read-only ``[frames, size]`` view of the audio, padded with zeros if centred."""
-        count = int(self.count(np.asarray(len(audio))))
-        if self.center:
-            margin = np.zeros(self.size // 2, audio.dtype)
-            audio = np.concatenate([margin, audio, margin])
-        step = audio.strides[0]
-        return as_strided(audio, (count, self.size), (self.hop * step, step), writeable=False)
+        margin = np.zeros(self.size // 2 if self.center else 0, audio.dtype)
+        audio = np.concatenate([margin, audio, margin])
+        shape = (max(1 + (len(audio) - self.size) // self.hop, 0), self.size)
+        strides = (self.hop * audio.itemsize, audio.itemsize)
+        return np.ndarray(shape, audio.dtype, audio.data.toreadonly(), strides=strides)
 
     def weights(self, dtype: np.dtype[np.floating]) -> Array:
         return _hann(self.size, self.window, dtype)
 
     def spectra(self, frames: Array) -> Iterator[tuple[slice, Array]]:
-        """The magnitude spectra of :meth:`frames`, block by block, with the rows of each block."""
-        # NumPy computes in single precision only when it also scales; the window undoes that.
-        weights = self.weights(frames.dtype) * self.size
-        step = max(_BLOCK_SAMPLES // self.size, 1)
-        for begin in range(0, len(frames), step):
-            rows = slice(begin, begin + step)
-            yield rows, np.abs(np.fft.rfft(frames[rows] * weights, norm="forward"))
+        """The complex spectra of :meth:`frames`, block by block, with the rows of each block."""
+        weights = _block_of_weights(self, frames.dtype)
+        for begin in range(0, len(frames), len(weights)):
+            rows = slice(begin, begin + len(weights))
+            windowed = frames[rows].copy()
+            windowed *= weights[: len(windowed)]  # one flat loop, where broadcasting has one a row
+            yield rows, np.fft.rfft(windowed, norm="forward")
 
 
 def magnitudes(audio: Array, framing: Framing) -> Array:
-    return np.concatenate([spectrum for _, spectrum in framing.spectra(framing.frames(audio))])
+    return np.concatenate([np.abs(block) for _, block in framing.spectra(framing.frames(audio))])
 
 
 def mel_power(
@@ -68,7 +66,9 @@ def mel_power(
     result = np.empty((len(frames), bands), audio.dtype)
     filters = _mel_filters(rate, framing.size, bands, fmin, fmax or rate / 2, audio.dtype)
     for rows, spectrum in framing.spectra(frames):
-        power = np.square(spectrum, out=spectrum)
+        parts = spectrum.reshape(-1).view(spectrum.real.dtype)
+        np.square(parts, out=parts)
+        power = (parts[::2] + parts[1::2]).reshape(spectrum.shape)
         for bins, group, weights in filters:
             np.matmul(power[:, bins], weights, out=result[rows, group])
     return result
@@ -104,6 +104,13 @@ def delta(features: Array, order: int) -> Array:
 def _hann(size: int, window: int, dtype: np.dtype[np.floating]) -> Array:
     before = (size - window) // 2
     return np.pad(np.hanning(window + 1)[:-1], (before, size - window - before)).astype(dtype)
+
+
+@lru_cache(maxsize=32)
+def _block_of_weights(framing: Framing, dtype: np.dtype[np.floating]) -> Array:
+    # NumPy computes in single precision only when it also scales; the window undoes that.
+    weights = framing.weights(dtype) * framing.size
+    return np.tile(weights, (max(_BLOCK_SAMPLES // framing.size, 1), 1))
 
 
 @lru_cache(maxsize=32)
