@@ -7,6 +7,7 @@ import os
 import statistics
 import tempfile
 import time
+import tracemalloc
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -88,6 +89,16 @@ def _timed(one_pass: Callable[[], object]) -> float:
         start = time.perf_counter()
         one_pass()
         return time.perf_counter() - start
+
+
+def peak_megabytes(one_pass: Callable[[], object]) -> float:
+    """Of Python's and NumPy's allocations. Tracing is slow, so this pass is not timed."""
+    with _fresh_start():
+        tracemalloc.start()
+        one_pass()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    return peak / 1e6
 
 
 def _timed_side_by_side(sides: Mapping[str, Callable[[], Iterator[int]]]) -> dict[str, float]:

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import Run, drain, workload
+from benchmarks.harness import Run, drain, peak_megabytes, workload
 from benchmarks.returnn_scripts import ORDERING, against_returnn, returnn_names, with_loader
 
 VOCABULARY = 10_000
@@ -179,7 +179,7 @@ def chunked_features(run: Run) -> None:
     _features(run, "features-chunked.hdf", write_chunked_features, 5)
 
 
-def _peak_megabytes() -> float:
+def _resident_peak() -> float:
     status = Path("/proc/self/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
@@ -196,9 +196,9 @@ def _first_batch(name: str, path: Path) -> tuple[float, float]:
     side = partial(chain, path) if name == "chain" else partial(with_loader, names, _config(path))
     with tempfile.TemporaryDirectory() as cache:
         os.environ["RETURNN_BRIDGE_CACHE"] = cache
-        before, start = _peak_megabytes(), time.perf_counter()
+        before, start = _resident_peak(), time.perf_counter()
         next(iter(side(8000, 500)))
-        return time.perf_counter() - start, _peak_megabytes() - before
+        return time.perf_counter() - start, _resident_peak() - before
 
 
 @workload("F", "HDF of 3M sequences, up to the first batch")
@@ -218,3 +218,15 @@ def first_batch(run: Run) -> None:
     for name, (seconds, megabytes) in figures.items():
         run.report(f"{name} sooner than RETURNN", peer_seconds / seconds, at_least=4)
         run.report(f"{name}, memory against RETURNN", megabytes / peer_megabytes, at_most=1)
+
+
+@workload("growth", "Workload A at ten times the size")
+def growth(run: Run) -> None:
+    sides = {}
+    for name, count in (("pairs.hdf", 300_000), ("many-pairs.hdf", 3_000_000)):
+        path = run.made(name, partial(write_token_pairs, count=run.scaled(count)))
+        sides[f"{run.scaled(count):,} sequences"] = lambda path=path: drain(chain(path, 8000, 500))
+    small, large = run.time_in_turns(sides).values()
+    run.report("time", large / small)
+    small, large = (run.report(name, peak_megabytes(side), "MB") for name, side in sides.items())
+    run.report("allocated memory", large / small)

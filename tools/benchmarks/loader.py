@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import itertools
-import time
-import tracemalloc
+import multiprocessing
 import zlib
 from functools import partial
 from pathlib import Path
@@ -15,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import hdf
-from benchmarks.harness import Run, drain, workload
+from benchmarks.harness import Run, drain, peak_megabytes, workload
 
 
 def python_work(sample: dict[str, Any]) -> dict[str, Any]:
@@ -26,20 +25,33 @@ def native_work(sample: dict[str, Any]) -> dict[str, Any]:
     return {**sample, "size": len(zlib.compress(sample["data"][:200].tobytes()))}
 
 
+def _work_through(work: Any, count: int) -> None:
+    drain(work({"data": values}) for values in hdf.feature_sequences(count))
+
+
+def _in_two(work: Any, count: int) -> None:
+    """The work alone, with nothing read, collated or sent."""
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        pool.starmap(_work_through, [(work, max(count // 2, 1))] * 2)
+
+
 @workload("map", "A CPU-bound map on two cores", cores=2)
 def parallel_map(run: Run) -> None:
     import returnn_bridge as rb
 
-    path = run.made("few-features.hdf", partial(hdf.write_features, count=run.scaled(2000)))
+    count = run.scaled(2000)
+    path = run.made("few-features.hdf", partial(hdf.write_features, count=count))
     for work, setting in [(python_work, "num_workers"), (native_work, "num_threads")]:
         pipe = rb.pipe(path).shuffle().map(work).batch(16).collate()
 
-        def one_pass(count: int, pipe: Any = pipe, setting: str = setting) -> None:
-            drain(rb.Loader(pipe, **{setting: count}))
+        def one_pass(number: int, pipe: Any = pipe, setting: str = setting) -> None:
+            drain(rb.Loader(pipe, **{setting: number}))
 
-        alone = run.time(f"{work.__name__}, alone", partial(one_pass, 0), peer=True)
-        two = run.time(f"{work.__name__}, {setting}=2", partial(one_pass, 2), peer=True)
+        sides = {f"{work.__name__}, {setting}={n}": partial(one_pass, n) for n in (0, 2)}
+        sides[f"{work.__name__}, limit: two bare processes"] = partial(_in_two, work, count)
+        alone, two, limit = run.time_in_turns(sides).values()
         run.report(f"gain from {setting}=2", alone / two, at_least=1.6)
+        run.report(f"{work.__name__}, gain at the limit", alone / limit)
 
 
 def _against_two_returnn_workers(
@@ -99,18 +111,14 @@ def resuming(run: Run) -> None:
     drain(itertools.islice(loader, len(loader) * 9 // 10))
     states.append(loader.state_dict())
 
-    def first_batch(state: Any) -> float:
-        began = time.perf_counter()
+    def first_batch(state: Any) -> None:
         resumed = rb.Loader(loader.pipe)
         resumed.load_state_dict(state)
         next(iter(resumed))
-        return time.perf_counter() - began
 
-    # In turns, since the two are so close that a drift of the machine would decide.
-    seconds = [[first_batch(state) for state in states] for _ in range(3 * run.passes)]
-    start, late = np.median(seconds, axis=0).tolist()
-    run.report("at the start", start, "s")
-    run.report("at 90%", late, "s")
+    run.passes *= 6  # the two are so close that noise would decide
+    sides = zip(("at the start", "at 90%"), states, strict=True)
+    start, late = run.time_in_turns({name: partial(first_batch, s) for name, s in sides}).values()
     run.report("90% against the start (1.1 allows for noise)", late / start, at_most=1.1)
 
 
@@ -180,8 +188,5 @@ def planning_at_scale(run: Run) -> None:
                 next(iter(rb.Loader(pipe, rank=7, world_size=512)))
 
             run.time(f"{name}, {count:,}", first_batch, peer=True)
-            tracemalloc.start()  # in a pass of its own, since tracing slows it down
-            first_batch()
-            peak = tracemalloc.get_traced_memory()[1]
-            tracemalloc.stop()
+            peak = peak_megabytes(first_batch) * 1e6
             run.report(f"{name}, {count:,}, peak", peak / count, "bytes a sequence", at_most=32)

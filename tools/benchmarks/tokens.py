@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import logging
-import os
 import tempfile
-import tracemalloc
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import Run, drain, workload
+from benchmarks.harness import Run, drain, peak_megabytes, workload
 
 LENGTH, ROWS = 2048, 32
 VOCAB, EOS, PAD = 50257, 50256, 1
@@ -151,17 +149,6 @@ def best_fit_packing(run: Run) -> None:
     run.report("against OLMo-core, with reading", peer / ours, at_least=8)
 
 
-def peak_megabytes(one_pass: Callable[[], object]) -> float:
-    """Of Python's and NumPy's allocations, with an empty index cache."""
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["RETURNN_BRIDGE_CACHE"] = cache
-        tracemalloc.start()
-        one_pass()
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-    return peak / 1e6
-
-
 @workload("token-growth", "Ten times the tokens, in more documents or in longer ones")
 def growth(run: Run) -> None:
     documents = run.scaled(20_000)
@@ -171,10 +158,11 @@ def growth(run: Run) -> None:
     )
     for name, rows in (("windows", windows), ("pack", fragmented)):
         our_epoch(small, rows)
-        base = run.time(f"{name}: one epoch", partial(our_epoch, small, rows))
-        for change, path in (("ten times as many", more), ("ten times as long", longer)):
-            tenfold = run.time(f"{name}: documents {change}", partial(our_epoch, path, rows))
-            run.report(f"{name}: time, {change} over one", tenfold / base, at_most=10)
+        changes = {"one epoch": small, "ten times as many": more, "ten times as long": longer}
+        sides = {f"{name}: {how}": partial(our_epoch, path, rows) for how, path in changes.items()}
+        (_, base), *tenfold = run.time_in_turns(sides).items()
+        for side, seconds in tenfold:
+            run.report(f"{side}, time over one", seconds / base, at_most=10)
     # Truncated, so that longer documents mean more tokens to scan but no more rows to plan.
     peaks = [peak_megabytes(partial(our_epoch, path, packed)) for path in (small, longer, more)]
     run.report("pack: peak memory", peaks[0], "MB")

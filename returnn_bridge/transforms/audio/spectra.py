@@ -45,17 +45,17 @@ class Framing:
         return _hann(self.size, self.window, dtype)
 
     def spectra(self, frames: Array) -> Iterator[tuple[slice, Array]]:
-        """The complex spectra of :meth:`frames`, block by block, with the rows of each block."""
+        """The magnitude spectra of :meth:`frames`, block by block, with the rows of each block."""
         weights = _block_of_weights(self, frames.dtype)
         for begin in range(0, len(frames), len(weights)):
             rows = slice(begin, begin + len(weights))
             windowed = frames[rows].copy()
             windowed *= weights[: len(windowed)]  # one flat loop, where broadcasting has one a row
-            yield rows, np.fft.rfft(windowed, norm="forward")
+            yield rows, np.abs(np.fft.rfft(windowed, norm="forward"))
 
 
 def magnitudes(audio: Array, framing: Framing) -> Array:
-    return np.concatenate([np.abs(block) for _, block in framing.spectra(framing.frames(audio))])
+    return np.concatenate([spectrum for _, spectrum in framing.spectra(framing.frames(audio))])
 
 
 def mel_power(
@@ -66,9 +66,7 @@ def mel_power(
     result = np.empty((len(frames), bands), audio.dtype)
     filters = _mel_filters(rate, framing.size, bands, fmin, fmax or rate / 2, audio.dtype)
     for rows, spectrum in framing.spectra(frames):
-        parts = spectrum.reshape(-1).view(spectrum.real.dtype)
-        np.square(parts, out=parts)
-        power = (parts[::2] + parts[1::2]).reshape(spectrum.shape)
+        power = np.square(spectrum, out=spectrum)
         for bins, group, weights in filters:
             np.matmul(power[:, bins], weights, out=result[rows, group])
     return result
