@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch.utils.data import Dataset, get_worker_info
 
 from returnn_bridge.core.errors import ConfigError
@@ -87,12 +88,21 @@ class Worker(Dataset[Any]):
 
     def _begin(self, ticket: Ticket) -> None:
         values.watcher = self._trail.note_place
+        _keep_freed_memory()
         assignment, known = self._start
         if ticket.assignment is not None:
             assignment = ticket.assignment.open(known)
         if assignment.resets is not None:
             assignment.resets.reset(assignment.epoch)
         self._job, self._pass_number = assignment.job, ticket.pass_number
+
+
+def _keep_freed_memory() -> None:
+    """A worker frees all it made after each task, and glibc would return those pages every time.
+
+    It keeps twice the size of the largest block that it has seen freed, up to 32 MiB.
+    """
+    np.empty(31 << 20, np.uint8)
 
 
 def unchanged(result: Any) -> Any:
