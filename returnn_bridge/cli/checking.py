@@ -84,14 +84,14 @@ class _Checker:
                     for key in classes:
                         if block.rows.columns[key].dtype.kind not in "iuO":
                             raise ConfigError(f"--classes: {key!r} does not hold whole numbers")
-                self.report(problems.in_block(block, data.name, fields, classes))
+                self.report(problems.in_block(block, data.name_at, fields, classes))
                 if block.tags is not None:
                     tags.append(block.tags)
                     positions.append(block.positions)
                 self.sequences += len(block.positions)
                 advance(len(block.positions))
         every_tag = np.concatenate(tags)
-        self.report(problems.duplicate_tags(every_tag, np.concatenate(positions), data.name))
+        self.report(problems.duplicate_tags(every_tag, np.concatenate(positions), data.name_at))
 
     def paths_in_pieces(
         self, parts: Mapping[str, Paths], failure: DataError, name: str, classes: Classes

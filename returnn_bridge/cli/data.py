@@ -13,7 +13,7 @@ import numpy as np
 from returnn_bridge.cli.configs import Config, load_config, looks_like_config
 from returnn_bridge.compat.config import init_dataset
 from returnn_bridge.compat.epoch_view import view_of
-from returnn_bridge.core.derived import PlanSource
+from returnn_bridge.core.derived import PlanSource, WrapperSource
 from returnn_bridge.core.errors import ConfigError
 from returnn_bridge.core.fields import Field
 from returnn_bridge.core.plan import Plan
@@ -23,6 +23,7 @@ from returnn_bridge.core.stream import Stream
 from returnn_bridge.core.types import DATA, TAG, Sample
 from returnn_bridge.opening import open_chain, open_source
 from returnn_bridge.pipes.chain import Chain
+from returnn_bridge.sources.concat import ConcatSource
 from returnn_bridge.sources.formats import Format, find_format
 from returnn_bridge.sources.join import JoinSource
 from returnn_bridge.sources.returnn_live import with_classes
@@ -67,6 +68,21 @@ class Data:
 
     def blocks(self) -> Iterator[Rows]:
         return row_blocks(self.stream() if self.source is None else self.source)
+
+    def name_at(self, position: int) -> str:
+        """Of several files end to end, the one that holds a position. Otherwise the whole."""
+        source, is_part = self.source, False
+        while True:
+            if isinstance(source, ConcatSource):
+                owner = int(source.offsets.searchsorted(position, "right")) - 1
+                position -= int(source.offsets[owner])
+                source, is_part = source.parts[owner], True
+            elif isinstance(source, PlanSource):
+                source, position = source.plan.source, int(source.plan.index[position])
+            elif isinstance(source, WrapperSource):
+                source = source.inner
+            else:
+                return source.describe() if source is not None and is_part else self.name
 
 
 @dataclass(frozen=True)

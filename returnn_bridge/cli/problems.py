@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,9 @@ from returnn_bridge.core.fields import Field, is_numeric
 from returnn_bridge.core.ragged import Ragged
 from returnn_bridge.core.types import Array, IntArray
 from returnn_bridge.sources.tag_index import TagIndex
+
+#: What to call the data that holds a position.
+Namer = Callable[[int], str]
 
 
 @dataclass(frozen=True)
@@ -44,12 +47,13 @@ class Problem:
 
 
 def in_block(
-    block: Block, source: str, fields: Mapping[str, Field], classes: Mapping[str, int]
+    block: Block, name_at: Namer, fields: Mapping[str, Field], classes: Mapping[str, int]
 ) -> list[Problem]:
     positions = block.positions.tolist()
     tags = [None] * len(positions) if block.tags is None else block.tags.tolist()
     if block.error is not None:
-        return [Problem.of(block.error, source, *own) for own in zip(positions, tags, strict=True)]
+        pairs = zip(positions, tags, strict=True)
+        return [Problem.of(block.error, name_at(at), at, tag) for at, tag in pairs]
     found: list[tuple[int, str, str, str | None]] = [
         (row, "missing_tag", "its tag is empty", None) for row, tag in enumerate(tags) if not tag
     ]
@@ -58,7 +62,7 @@ def in_block(
         faults = _in_column(column, classes.get(key, field.classes), field.dtype != "object")
         found += [(row, kind, f"{key!r} {fault}", key) for row, kind, fault in faults]
     return [
-        Problem(kind, message, source, positions[row], tags[row], key)
+        Problem(kind, message, name_at(positions[row]), positions[row], tags[row], key)
         for row, kind, message, key in sorted(found, key=lambda own: own[0])
     ]
 
@@ -112,16 +116,18 @@ def _in_numbers(
         yield row, kind, f"holds {value}{place}{reason}{more}"
 
 
-def duplicate_tags(tags: Array, positions: IntArray, source: str) -> Iterator[Problem]:
+def duplicate_tags(tags: Array, positions: IntArray, name_at: Namer) -> Iterator[Problem]:
     """Each sequence whose tag an earlier one has."""
-    repeated = np.array(TagIndex(tags, source).duplicates(), np.str_)
+    repeated = np.array(TagIndex(tags, "the data").duplicates(), np.str_)
     if not len(repeated):
         return
-    suspects = np.flatnonzero(TagIndex(repeated, source).find(tags) >= 0)
+    suspects = np.flatnonzero(TagIndex(repeated, "the data").find(tags) >= 0)
     first: dict[str, int] = {}
     for tag, position in zip(tags[suspects].tolist(), positions[suspects].tolist(), strict=True):
         if tag and first.setdefault(tag, position) != position:
-            message = f"position {first[tag]} has the same tag"
+            source, earlier = name_at(position), name_at(first[tag])
+            where = f", in {earlier}," * (earlier != source)
+            message = f"position {first[tag]}{where} has the same tag"
             yield Problem("duplicate_tag", message, source, position, tag)
 
 

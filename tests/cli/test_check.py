@@ -141,3 +141,17 @@ def test_a_join_needs_only_the_tags_that_are_selected():
     filtered = meta(seq_order_control_dataset="audio")
     filtered["datasets"]["audio"]["seq_list_filter_file"] = "tags.txt"
     assert report("check", *config_of(filtered))["problems"] == []
+
+
+@pytest.mark.parametrize("ordering", [None, "default", "reverse"])
+def test_among_many_files_a_problem_names_its_own(ordering):
+    samples = utterances([4] * 9)
+    samples[2]["classes"][0], samples[3]["data"][0, 0], samples[8]["seq_tag"] = 7, np.nan, "utt-0"
+    files = [write_hdf(f"{n}.hdf", samples[3 * n : 3 * n + 3]) for n in range(3)]
+    if ordering:
+        files = [*config_of(hdf_dataset(*files, seq_ordering=ordering)), "--epoch", 1]
+    found = {p["kind"]: p for p in report("check", *files, status=1)["problems"]}
+    assert found["label"]["source"].endswith("0.hdf")
+    assert found["not_finite"]["source"].endswith("1.hdf")
+    both = found["duplicate_tag"]["source"] + found["duplicate_tag"]["message"]
+    assert "0.hdf" in both and "2.hdf" in both
