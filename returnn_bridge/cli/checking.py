@@ -106,7 +106,7 @@ class _Checker:
         for own in tags if DATA in tags else ():
             self.report(problems.missing_tags(tags[DATA], tags[own], own, whole[own].describe()))
         if not self.kinds:
-            self.report([Problem.of(failure, name)])
+            self.report(problems.in_unopened(failure, name))
 
     def _open_what_opens(self, part: Paths) -> list[Source]:
         """One source of the files that open, or one of each if they do not go together."""
@@ -120,7 +120,7 @@ class _Checker:
                     alone.append(format.open(_like(files, [file]), options))
                 good.append(file)
             except DataError as error:
-                self.report([Problem.of(error, str(file))])
+                self.report(problems.in_unopened(error, str(file)))
         try:
             return [format.open(_like(files, good), options)] if alone else []
         except DataError as error:
@@ -137,7 +137,7 @@ class _Checker:
             for piece in _pieces(config):
                 self._dataset(piece, name, classes)
         if self.kinds.total() == before and not _trains(config):
-            self.report([Problem.of(failure, name)])
+            self.report(problems.in_unopened(failure, name))
 
     def _dataset(self, config: Any, name: str, classes: Classes) -> Data | None:
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,9 @@ from returnn_bridge.core.errors import DataError, sequence
 from returnn_bridge.core.fields import Field, is_numeric
 from returnn_bridge.core.ragged import Ragged
 from returnn_bridge.core.types import Array, IntArray
+from returnn_bridge.sources.line_index import MAX_LINE_BYTES
 from returnn_bridge.sources.tag_index import TagIndex
+from returnn_bridge.transforms.literals.text import open_bytes, undecodable
 
 #: What to call the data that holds a position.
 Namer = Callable[[int], str]
@@ -44,6 +47,29 @@ class Problem:
         names += [] if self.position is None else [f"position {self.position}"]
         parts = (self.kind, self.source, ", ".join(names), self.message)
         return ": ".join(part for part in parts if part)
+
+
+def in_unopened(error: DataError, source: str) -> Iterator[Problem]:
+    """Opening text stops at its first line that is no UTF-8, so the others are looked for here."""
+    yield Problem.of(error, source)
+    if error.file is None or not error.cause.startswith("invalid UTF-8"):
+        return
+    try:
+        for later in itertools.islice(_undecodable_lines(error.file), 1, None):
+            yield Problem.of(later, source)
+    except DataError as failure:
+        yield Problem.of(failure, source)
+
+
+def _undecodable_lines(path: str) -> Iterator[DataError]:
+    with open_bytes(path) as file:
+        for before, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b"")):
+            if len(line) > MAX_LINE_BYTES or b"\0" in line:  # no text, so it has no lines to list
+                return
+            try:
+                line.decode()
+            except UnicodeDecodeError as error:
+                yield undecodable(error, path, before)
 
 
 def in_block(

@@ -1,3 +1,4 @@
+import gzip
 import os
 from pathlib import Path
 
@@ -155,3 +156,12 @@ def test_among_many_files_a_problem_names_its_own(ordering):
     assert found["not_finite"]["source"].endswith("1.hdf")
     both = found["duplicate_tag"]["source"] + found["duplicate_tag"]["message"]
     assert "0.hdf" in both and "2.hdf" in both
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.txt.gz", "a.jsonl", "config"])
+def test_every_line_that_is_no_utf8_is_listed(name):
+    content = b'{"t": "ok"}\n{"t": "\xff"}\n\n{"t": "\xc3\xa4"}\n{"t": "\xc3"}\n{"t": "\xe4"}'
+    Path(name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
+    lines = {"class": "LmDataset", "corpus_file": name, "orth_vocab": {"class": "Utf8ByteTargets"}}
+    found = problems(*config_of(lines) if name == "config" else [name], by="message")
+    assert [message.split(":")[0] for _, message in found] == ["line 2", "line 5", "line 6"]
