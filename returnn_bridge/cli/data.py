@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -28,6 +29,8 @@ from returnn_bridge.sources.formats import Format, find_format
 from returnn_bridge.sources.join import JoinSource
 from returnn_bridge.sources.returnn_live import with_classes
 from returnn_bridge.writing.inputs import row_blocks
+
+log = logging.getLogger("returnn_bridge")
 
 
 @dataclass(frozen=True)
@@ -190,7 +193,13 @@ def whole_dataset(config: Any) -> Data:
     except ConfigError:
         if not isinstance(open_chain(dataset).origin, Stream):
             raise
-    return epoch_of_dataset(dataset, 1)
+    data = epoch_of_dataset(dataset, 1)
+    log.warning(
+        "%s can only be read an epoch at a time, so this is epoch 1, which may be only a part of "
+        "the corpus; choose an epoch with --epoch",
+        data.name,
+    )
+    return data
 
 
 def epoch_of_dataset(dataset: Any, epoch: int) -> Data:

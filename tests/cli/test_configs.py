@@ -174,3 +174,15 @@ def test_a_live_dataset_of_returnn():
     found = report("inspect", *config)
     assert (found["sequences"], found["fields"]["data"]["shape"]) == (3, [None, 9])
     assert found["fields"]["classes"]["classes"] == 2
+
+
+@pytest.mark.parametrize("command", ["check", "inspect", "convert a.hdf --overwrite"])
+def test_one_epoch_in_place_of_the_corpus_is_not_silent(hdf, command):
+    config = config_of(
+        "def same(samples, **_):\n    yield from samples\n"
+        "part = {'class': 'HDFDataset', 'files': ['train.hdf'], 'partition_epoch': 2}\n"
+        "train = {'class': 'PostprocessingDataset', 'dataset': part, 'map_seq_stream': same}"
+    )
+    result = run(*command.split(), *config)
+    assert "3 sequences" in result.stdout and "only a part of the corpus" in result.stderr
+    assert run(*command.split(), *config, "--epoch", 1).stderr == ""
