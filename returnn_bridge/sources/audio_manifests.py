@@ -32,7 +32,8 @@ from returnn_bridge.transforms.vocabularies import load_vocabulary
 # The first of these that a manifest has is taken, unless an option names another.
 _TEXT_COLUMNS = (TEXT, "transcript", "transcription", "sentence")
 _TAG_COLUMNS = (TAG, "seq_name", "utt_id", "id")
-_BEGIN_COLUMNS, _END_COLUMNS = ("offset", "start"), ("end", "stop")
+_BEGIN_COLUMNS = ("onset", "offset", "start", "begin", "start_time", "begin_time")
+_END_COLUMNS = ("end", "stop", "end_time", "stop_time")
 _PROBED_ROWS = 100
 
 
@@ -104,7 +105,7 @@ def _read_listing(
     text = text or _first(_TEXT_COLUMNS, records)
     tag = tag or _first(_TAG_COLUMNS, records)
     paths = [cell.replace("\\", "/") for cell in _filled_cells(records, audio, path)]
-    durations, spans = _times(records, path, segments)
+    durations, spans = _times(records, path, paths, segments)
     if tag:
         tags = _filled_cells(records, tag, path)
     elif spans is None:
@@ -160,15 +161,25 @@ def _filled_cells(records: Records, name: str, path: Path) -> list[str]:
     return cells
 
 
-def _times(records: Records, path: Path, segments: bool) -> tuple[Array, Array | None]:
+def _times(
+    records: Records, path: Path, clips: Sequence[str], segments: bool
+) -> tuple[Array, Array | None]:
     """Each row's listed duration, and its span if the manifest cuts recordings."""
     durations = _seconds(records, _first(["duration"], records), path)
     if not segments:
         return durations, None
-    begins = _seconds(records, _first(_BEGIN_COLUMNS, records), path)
-    ends = _seconds(records, _first(_END_COLUMNS, records), path)
+    begin = _first(_BEGIN_COLUMNS, records)
+    # Lists of sound events call the end of a segment its offset.
+    end = _first([*_END_COLUMNS, *["offset"] * (begin == "onset")], records)
+    begins, ends = _seconds(records, begin, path), _seconds(records, end, path)
     if np.isnan(begins).all() and np.isnan(ends).all():
         return durations, None
+    if begin is None and len(set(clips)) < len(clips):
+        raise DataError(
+            f"cuts recordings into several segments by {end!r}, but no column says where they "
+            "start; call that column 'start', or pass segments=False",
+            file=path,
+        )
     if not np.isnan(begins).all():
         for row in np.flatnonzero(np.isnan(begins) & ~np.isnan(ends))[:1]:
             cause = "the segment has an end, but unlike others no start"

@@ -240,6 +240,21 @@ def test_a_lost_start_is_not_taken_for_zero(folder):
         rb.open_source(folder / "m.csv")
 
 
+@pytest.mark.parametrize(
+    "names", ["begin,end", "start_time,end_time", "begin_time,end_time", "onset,offset"]
+)
+def test_segments_are_cut_under_their_usual_column_names(folder, names):
+    (folder / "m.csv").write_text(f"wav,{names}\naudio/c.wav,0.25,0.5\naudio/c.wav,0.5,1\n")
+    wave = wave_of("c")
+    assert_waves(rb.open_source(folder / "m.csv"), [wave[2000:4000], wave[4000:8000]])
+
+
+def test_segments_whose_start_column_is_unknown_are_refused(folder):
+    (folder / "m.csv").write_text("wav,from,end\naudio/c.wav,0.25,0.5\naudio/c.wav,0.5,1\n")
+    with pytest.raises(rb.DataError, match="m.csv: .*no column says where they start"):
+        rb.open_source(folder / "m.csv")
+
+
 def test_a_manifest_without_rows_is_empty(folder):
     (folder / "m.csv").write_text("file,text\n")
     assert list(rb.pipe(folder / "m.csv", audio_column="file").batch(max_padded=9)) == []
