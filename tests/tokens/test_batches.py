@@ -117,3 +117,12 @@ def test_wrong_input_is_refused():
         tokens.add_labels(batch_of("2340", packed=True))
     with pytest.raises(rb.ConfigError, match=r"after \.collate"):
         list(in_memory([np.arange(3)]).map(tokens.add_labels))
+
+
+def test_the_wrong_side_of_padding_is_refused():
+    left, right = (batch_of("234560 780", left=side) for side in (True, False))
+    for function in (tokens.add_labels, tokens.add_attention_mask, tokens.add_attention_bias):
+        with pytest.raises(rb.ConfigError, match="padded on the left.*left=True"):
+            function(left)
+    with pytest.raises(rb.ConfigError, match="padded on the right"):
+        tokens.add_attention_mask(right, left=True)

@@ -33,11 +33,29 @@ def ids_of(batch: Batch, key: str) -> Tensor:
 
 def real_tokens(batch: Batch, key: str) -> Tensor:
     """Where collation added no padding: by the attention mask, or else taken to be on the right."""
-    ids = ids_of(batch, key)
+    ids_of(batch, key)  # refuses what is no batch
     if ATTENTION_MASK in batch:
         mask: Tensor = batch[ATTENTION_MASK].bool()
         return mask
-    return within_lengths(ids, batch.get(f"{key}:seq_len"))
+    return unpadded(batch, key, left=False)
+
+
+def unpadded(batch: Batch, key: str, left: bool) -> Tensor:
+    """Where collation added no padding, given the side on which it pads."""
+    ids = ids_of(batch, key)
+    mask = within_lengths(ids, batch.get(f"{key}:seq_len"))
+    mask = mask.flip(1) if left else mask
+    # Looking at the ids on a GPU would make the training loop wait for it.
+    if ids.is_cpu and not mask.all() and _vary(ids[~mask]) and not _vary(ids[~mask.flip(1)]):
+        raise ConfigError(
+            f"the batch is padded on the {'right' if left else 'left'}; "
+            f"call add_attention_mask(batch, left={not left}) first"
+        )
+    return mask
+
+
+def _vary(ids: Tensor) -> bool:
+    return bool((ids != ids[0]).any())
 
 
 def within_lengths(ids: Tensor, lengths: Tensor | None) -> Tensor:

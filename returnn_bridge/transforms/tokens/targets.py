@@ -13,7 +13,7 @@ from returnn_bridge.transforms.tokens.batches import (
     Batch,
     ids_of,
     real_tokens,
-    within_lengths,
+    unpadded,
 )
 from returnn_bridge.transforms.tokens.documents import document_numbers
 
@@ -42,10 +42,10 @@ def add_attention_mask(batch: Batch, *, left: bool = False, key: str = DATA) -> 
     After ``collate(left=True)``, call this first and with ``left=True``; the other functions take
     the side from it. It then also adds ``left_padding``, each row's number of padded positions.
     """
-    mask = within_lengths(ids_of(batch, key), batch.get(f"{key}:seq_len"))
+    mask = unpadded(batch, key, left)
     if not left:
         return {**batch, ATTENTION_MASK: mask}
-    return {**batch, ATTENTION_MASK: mask.flip(1), LEFT_PADDING: (~mask).sum(1).int()}
+    return {**batch, ATTENTION_MASK: mask, LEFT_PADDING: (~mask).sum(1).int()}
 
 
 def add_attention_bias(batch: Batch, *, causal: bool = True, key: str = DATA) -> dict[str, Any]:
