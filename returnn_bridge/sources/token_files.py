@@ -16,6 +16,7 @@ from returnn_bridge.core.errors import ConfigError, DataError
 from returnn_bridge.core.types import DATA, TAG, Array, PathLike
 from returnn_bridge.planning.instances import LABEL_MASK
 from returnn_bridge.sources.paths import absolute, expand, is_remote
+from returnn_bridge.sources.probes import TOKEN_FOLDER_MARK
 from returnn_bridge.sources.remote_file import DEFAULT_RETRIES, MissingFile, Remote, RemoteFile
 from returnn_bridge.sources.stored_file import StoredFile
 from returnn_bridge.sources.token_record import ENDS, MASK
@@ -28,6 +29,7 @@ Metadata = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 # Any bytes can be read as tokens, so a pattern must not take what usually lies beside them.
 _NO_TOKENS = (SIDECAR_SUFFIX, MASK, ENDS, ".csv", ".json", ".jsonl", ".md", ".txt", ".yaml")
+_JOB_FILES = {f"{split}{side}.bin" for split in ("train", "val") for side in ("", ".pos", ".neg")}
 
 
 def open_tokens(
@@ -60,6 +62,7 @@ def open_tokens(
     paths = [path for group in groups for path in group]
     if remote != Remote() and not any(map(is_remote, [*paths, *masks])):
         raise ConfigError("storage_options and retries have no effect on local files")
+    _refuse_other_width(paths, raw_dtype)
     if label_masks is not None and len(masks) != len(paths):
         raise ConfigError(f"label_masks names {len(masks)} files for {len(paths)} token files")
     order = list(range(len(paths)))
@@ -103,6 +106,19 @@ def _token_paths(entry: PathLike, remote: Remote, masks: Sequence[str]) -> list[
     if not paths:
         raise DataError("holds no token files (.npy or .bin); name others by a pattern", file=entry)
     return paths
+
+
+def _refuse_other_width(paths: Sequence[str], dtype: np.dtype[Any] | None) -> None:
+    """A tokenisation job's files are known to hold four bytes a token."""
+    if dtype is not None and dtype.itemsize == 4:
+        return
+    for path in paths:
+        folder, name = os.path.split(path)
+        if name in _JOB_FILES and os.path.isfile(os.path.join(folder, TOKEN_FOLDER_MARK)):
+            raise ConfigError(
+                f"{path} is the output of a tokenisation job; open its folder, with "
+                f"split={name.partition('.')[0]!r} and no dtype, or pass dtype='uint32'"
+            )
 
 
 def _stored(path: str, remote: Remote) -> StoredFile:

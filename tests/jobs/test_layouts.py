@@ -283,3 +283,34 @@ def test_sampled_subwords_depend_on_seed_and_row_alone(tmp_path, corpus, model):
         )
     first, again, other = (tokens(tmp_path / name / "train.bin") for name in "abc")
     assert first == again != other
+
+
+def test_another_column_does_not_stand_in_for_a_bad_text(tmp_path):
+    rows = [{"url": "u", "text": None}, {"url": "v", "text": "b"}]
+    tokenize(iter(rows), tmp_path / "a", vocab="bytes", eos=0, val_fraction=0, on_error="skip")
+    assert tokens(tmp_path / "a" / "train.bin") == [*b"b", 0]
+    (tmp_path / "in.csv").write_text("url,text\nu,1\nv,2\n")
+    with pytest.raises(rb.DataError, match="must be a text"):
+        tokenize(tmp_path / "in.csv", tmp_path / "b", vocab="bytes", eos=0)
+
+
+@pytest.mark.parametrize("roles", [["user", "model"], ["user", "assistant", "user", "Assistant"]])
+def test_an_assistant_of_another_name_is_not_masked_out(tmp_path, roles):
+    chat = [{"role": role, "content": "x"} for role in roles]
+    with pytest.raises(rb.DataError, match=f"row 0: has the role '{roles[-1]}'"):
+        tokenize([chat], tmp_path / "out", vocab="bytes", assistant_only=True)
+    assert tokenize([chat], tmp_path / "out", vocab="bytes")["samples"] == 1
+
+
+def test_a_prompt_that_is_left_out_of_pairs_gives_a_warning(tmp_path, caplog):
+    rows = [{"prompt": "Why?", "chosen": "a", "rejected": "b"}]
+    tokenize(rows, tmp_path / "out", vocab="bytes", layout="pairs")
+    assert "'prompt'" in caplog.text
+
+
+def test_a_file_of_a_job_is_not_read_at_another_width(tmp_path):
+    tokenize(iter(["ab"]), tmp_path / "out", vocab="bytes", eos=0, val_fraction=0)
+    file = tmp_path / "out" / "train.bin"
+    with pytest.raises(rb.ConfigError, match="open its folder"):
+        rb.pipe(file, dtype="uint16")
+    assert rb.open_source(file, dtype="uint32")[0]["data"].tolist() == [*b"ab", 0]

@@ -9,6 +9,7 @@ from returnn_bridge.core.errors import ConfigError, DataError
 
 CHATML = "chatml"
 ASSISTANT = "assistant"
+_OTHER_ROLES = ("system", "developer", "user", "tool")
 _SHAREGPT_ROLES = {"human": "user", "gpt": ASSISTANT}
 
 Turn = dict[str, Any]
@@ -36,6 +37,18 @@ def turns_of(chat: Any, system_prompt: str) -> list[Turn]:
             raise DataError(f"{cause}, but is {turn!r:.80}")
         turns.append({**own, "role": role, "content": content})
     return turns
+
+
+def refuse_unknown_assistant(turns: list[Turn]) -> None:
+    """An assistant under another name would leave the mask of its turns false."""
+    roles = dict.fromkeys(turn["role"] for turn in turns)
+    for role in roles:
+        misspelt = role != ASSISTANT and role.strip().lower() == ASSISTANT
+        if misspelt or (ASSISTANT not in roles and role not in _OTHER_ROLES):
+            raise DataError(
+                f"has the role {role!r}, but assistant_only keeps only the turns of {ASSISTANT!r}; "
+                "rename the roles"
+            )
 
 
 def chatml_turn(turn: Turn) -> str:

@@ -20,7 +20,13 @@ from returnn_bridge.core.ragged import Ragged
 from returnn_bridge.core.types import Array, IntArray
 from returnn_bridge.transforms.vocabularies import Vocabulary
 from returnn_bridge.transforms.vocabularies.added_ids import added_ids
-from returnn_bridge.writing.token_jobs.chats import ASSISTANT, Template, chatml_turn, turns_of
+from returnn_bridge.writing.token_jobs.chats import (
+    ASSISTANT,
+    Template,
+    chatml_turn,
+    refuse_unknown_assistant,
+    turns_of,
+)
 from returnn_bridge.writing.token_jobs.settings import Settings
 from returnn_bridge.writing.token_jobs.texts import Chunk, Texts
 
@@ -140,6 +146,8 @@ class Encoder:
     ) -> tuple[list[int], list[tuple[int, int]]]:
         """The ids, and the stretches of them that are the assistant's turns."""
         turns, masked = turns_of(chat, self.settings.system_prompt), self.settings.assistant_only
+        if masked:
+            refuse_unknown_assistant(turns)
         if self._template is not None:
             text, spoken = self._template.render(turns, masked)
             ids, edges = self._encode_with_edges(text, [at for turn in spoken for at in turn], seed)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import os
 import sys
 from abc import ABC, abstractmethod
@@ -28,6 +29,8 @@ from returnn_bridge.sources.json_lines import JsonLinesSource
 from returnn_bridge.sources.lines import LineSource
 from returnn_bridge.sources.paths import absolute, expand
 from returnn_bridge.sources.text import open_parallel_text
+
+log = logging.getLogger("returnn_bridge")
 
 _CHUNK_CHARACTERS = 1 << 18
 _CHUNK_ROWS = 2048
@@ -141,8 +144,9 @@ class IteratedTexts(Texts):
         if first is None:
             raise DataError("holds no rows", file=self._name)
         self._first: list[Sample] = [first]
+        # A value that the first row lacks may be a text in all others.
         kinds = {
-            key: "str" if isinstance(value, str) else "object" if isinstance(value, list) else ""
+            key: "object" if isinstance(value, str | list | None) else ""
             for key, value in first.items()
             if key != TAG
         }
@@ -240,10 +244,15 @@ def _choose_columns(named: Sequence[str] | None, kinds: Mapping[str, str], sides
             raise ConfigError(f"columns={list(named)} does not fit the layout; name {wanted}")
         return list(named)
     textual = [key for key, kind in kinds.items() if kind in ("str", "object")]
+    # Numbers under "text" are bad rows, and no reason to tokenise the ids or URLs beside them.
     if sides == 1 and len(textual) == 1:
-        return textual
+        is_usual = tuple(textual) in _USUAL_COLUMNS[1]
+        return ["text"] if "text" in kinds and not is_usual else textual
     usual = [names for names in _USUAL_COLUMNS[sides] if set(names) <= set(textual)]
     if len(usual) == 1:
+        if sides == 2 and "prompt" in textual:
+            note = "only %r and %r are tokenised; put 'prompt' into both if they lack it"
+            log.warning(note, *usual[0])
         return list(usual[0])
     raise ConfigError(
         f"cannot tell which text to tokenise among the columns {list(kinds)}; "
