@@ -153,7 +153,15 @@ def _usual_budget(lengths: Mapping[str, IntArray]) -> int:
 def _figures(source: _Lengths, recipe: Recipe, epoch: int, world_size: int) -> dict[str, Any]:
     chain = recipe.applied_to(Stages(Chain(source)))._chain
     plan = lay_out(chain, epoch, world_size).whole_plan()
-    bounds = even_out(plan.group_bounds(), world_size, "split")[0]
+    bounds = plan.group_bounds()
+    try:
+        bounds = even_out(bounds, world_size, "split")[0]
+    except ConfigError as error:  # its advice is about a loader's options
+        raise ConfigError(
+            f"the {counted(len(plan), 'sequence')} that order {recipe.order!r} keeps with "
+            f"max_padded {limit_text(recipe.max_padded)} are too few to give {world_size:,} ranks "
+            "equally many steps; lower --world-size, or make the batches larger"
+        ) from error
     sizes = np.diff(bounds)
     cost, frames, padding = np.zeros(len(sizes), np.int64), 0, {}
     for key in source.by_key:

@@ -69,7 +69,9 @@ def run(
                 job.path.unlink()
             count, losses = job.convert(data, output)
         except Error as error:
-            raise Error(str(error).replace(str(job.path), str(target))) from error
+            # The writer's keyword is a flag here: -O sample_rate= would go to the source.
+            message = str(error).replace("pass sample_rate=", "pass --sample-rate")
+            raise Error(message.replace(str(job.path), str(target))) from error
         size = job.path.stat().st_size
         job.path.replace(draft)
     for loss in losses:

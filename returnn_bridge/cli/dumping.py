@@ -32,6 +32,7 @@ def run(
     keys: Sequence[str],
     full: bool,
 ) -> None:
+    limit = limit and min(limit, sys.maxsize)
     shown = [key for key in keys if key != TAG] if keys else None
     positions = positions or [slice(None)] * (not tags)
     with output.working("Opening"):

@@ -108,7 +108,7 @@ def test_a_damaged_npz_is_data_or_an_error(tmp_path_factory, data):
         ("train.hdf", "a.npy", "holds one key"),
         ("train.hdf", "a.npy --key data", "one shape"),
         ("even.hdf", "a.npy --key data", "the tags ('utt-0' becomes 'seq-0')"),
-        ("even.hdf", "a.zip", "sample_rate"),
+        ("even.hdf", "a.zip", "pass --sample-rate"),
         ("even.hdf", "a.zip --sample-rate 8000", "a.zip: cannot keep the key 'classes'"),
         ("clips.zip", "a.zip --codec vorbis", "the values of 'data'"),
         ("odd.parquet", "a.hdf --key nested", "'nested'"),
@@ -163,3 +163,12 @@ def test_real_parquet_files_are_kept_or_refused(real_data):
         run("convert", path, path.name)
         copy, original = pq.read_table(path.name).drop(["seq_tag"]), pq.read_table(path)
         np.testing.assert_equal(copy.to_pylist(), original.to_pylist())
+
+
+def test_byte_labels_fit_hdf_only_with_lossy():
+    Path("a.txt").write_text("ä b\n", encoding="utf-8")
+    source = "a.txt", "--vocab", "bytes"
+    assert "the labels of 'data'" in error_of("convert", *source, "a.hdf")
+    for target in (["a.hdf", "--lossy"], ["a.parquet"], ["a.npz"]):
+        run("convert", *source, *target)
+        assert bytes(rb.open_source(target[0])[0]["data"].tolist()) == "ä b".encode()

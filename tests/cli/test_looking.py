@@ -191,3 +191,8 @@ def test_real_files(real_data):
         found = report("inspect", folder / name)
         assert (found["format"], found["fields"]["data"]["lengths"]["sequences"]) == (format, 120)
         assert report("check", folder / name) == {"sequences": 120, "counts": {}, "problems": []}
+
+
+def test_a_limit_of_any_size(hdf):
+    assert len(json_lines("dump", hdf, "-n", 10**30)) == 6
+    assert json_lines("dump", hdf, "-n", 0) == []

@@ -92,3 +92,8 @@ def test_bench_recommends_the_fewest_cores_that_are_about_as_fast():
         for (workers, threads), speed in speeds.items()
     ]
     assert recommended(results) is results[1]
+
+
+def test_too_many_ranks_are_answered_with_a_flag(hdf):
+    message = error_of("plan", hdf, "--world-size", 7)
+    assert "6 sequences" in message and "--world-size" in message and "uneven" not in message
