@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from returnn_bridge.core.errors import DataError
-from returnn_bridge.sources.stored_file import StoredFile
 
 #: Enough for every header that NumPy itself agrees to read.
 HEADER_BYTES = 10_240
@@ -29,11 +28,6 @@ class NpyHeader:
     @property
     def end(self) -> int:
         return self.offset + math.prod(self.shape) * self.dtype.itemsize
-
-
-def read_npy_header(file: StoredFile) -> NpyHeader:
-    """The header of a file that holds exactly what it announces, and no pickle."""
-    return parse_npy_header(bytes(file.read(0, min(file.size, HEADER_BYTES))), file.size, file.path)
 
 
 def parse_npy_header(head: bytes, size: int, path: str, place: str | None = None) -> NpyHeader:

@@ -1,0 +1,65 @@
+"""The built wheel, used outside the checkout by someone who has only the required packages."""
+
+import importlib.metadata
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from tests.test_docs import CODE, ROOT
+
+COMMAND = "from returnn_bridge.cli.main import main; main()"
+
+
+def required(name, found):
+    if canonicalize_name(name) not in found:
+        found.add(canonicalize_name(name))
+        for needed in map(Requirement, importlib.metadata.requires(name) or ()):
+            if needed.marker is None or needed.marker.evaluate({"extra": ""}):
+                required(needed.name, found)
+    return found
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """A folder with the wheel's files, and links to the packages that it requires."""
+    source, site = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
+    shutil.copytree(ROOT / "returnn_bridge", source / "returnn_bridge")
+    for name in ("pyproject.toml", "setup.py", "README.md"):
+        shutil.copy(ROOT / name, source)
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", source]
+    subprocess.run(build, check=True, capture_output=True)
+    with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
+        wheel.extractall(site)
+    for name in required("returnn_bridge", set()) - {"returnn-bridge"}:
+        package = importlib.metadata.distribution(name)
+        for top in {file.parts[0] for file in package.files} - {"..", *os.listdir(site)}:
+            (site / top).symlink_to(package.locate_file(top))
+    return site
+
+
+def python(site, folder, code, *arguments):
+    command = [sys.executable, "-S", "-c", code, *arguments]
+    environment = {**os.environ, "PYTHONPATH": str(site)}
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+
+
+def test_the_wheel_holds_every_module(site):
+    def files(root):
+        return {path.relative_to(root) for path in root.glob("returnn_bridge/**/*.py")}
+
+    assert files(site) == files(ROOT) and (site / "returnn_bridge/py.typed").exists()
+
+
+def test_the_first_example_and_the_command_need_no_extra(site, tmp_path):
+    setup, example = ("".join(c) for c in CODE.findall((ROOT / "README.md").read_text())[:2])
+    ran = python(site, tmp_path, f"{setup}{example}print(rb.__file__)")
+    assert ran.stdout.startswith(str(site)), ran.stderr
+    assert "97 sequences" in python(site, tmp_path, COMMAND, "inspect", "train.hdf").stdout
+    plot = python(site, tmp_path, COMMAND, "plan", "train.hdf", "--max-padded=999", "--plot=a.png")
+    assert plot.returncode == 1 and "install the 'plot' extra" in plot.stderr
