@@ -16,7 +16,7 @@ from returnn_bridge import writing
 from returnn_bridge.cli import differences
 from returnn_bridge.cli.data import Data, Request, picked
 from returnn_bridge.cli.output import Output, byte_size, counted
-from returnn_bridge.cli.targets import checked_suffix
+from returnn_bridge.cli.targets import checked_suffix, unwinding_on_sigterm
 from returnn_bridge.core.checks import known_keys
 from returnn_bridge.core.derived import WrapperSource
 from returnn_bridge.core.errors import ConfigError, DataError, Error
@@ -57,6 +57,7 @@ def run(
         data = _with_keys(request.open(), keys)
     options = {"codec": codec or "wav", "sample_rate": sample_rate} if format == "oggzip" else {}
     with (
+        unwinding_on_sigterm(),
         atomic_file(target, overwrite=overwrite) as draft,
         tempfile.TemporaryDirectory(".tmp", draft.stem, draft.parent) as folder,
     ):

@@ -81,7 +81,7 @@ class Data:
                 position -= int(source.offsets[owner])
                 source, is_part = source.parts[owner], True
             elif isinstance(source, PlanSource):
-                source, position = source.plan.source, int(source.plan.index[position])
+                position, source = int(source.plan.index[position]), source.plan.source
             elif isinstance(source, WrapperSource):
                 source = source.inner
             else:

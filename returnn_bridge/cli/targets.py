@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
+import signal
+import sys
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from returnn_bridge.core.errors import ConfigError
@@ -17,3 +21,17 @@ def checked_suffix(target: Path, suffixes: Collection[str], overwrite: bool) -> 
     if os.path.lexists(target.expanduser()) and not overwrite:
         raise ConfigError(f"{target} exists already; pass --overwrite to replace it")
     return suffix
+
+
+@contextmanager
+def unwinding_on_sigterm() -> Iterator[None]:
+    """A scheduler's time limit would otherwise leave a large draft under a hidden name."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

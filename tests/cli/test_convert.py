@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -172,3 +174,21 @@ def test_byte_labels_fit_hdf_only_with_lossy():
     for target in (["a.hdf", "--lossy"], ["a.parquet"], ["a.npz"]):
         run("convert", *source, *target)
         assert bytes(rb.open_source(target[0])[0]["data"].tolist()) == "ä b".encode()
+
+
+def test_a_terminated_conversion_leaves_no_draft(hdf):
+    Path("a.config").write_text("""
+import os, signal
+def stop(samples, **_):
+    for sample in samples:
+        if any(name.endswith(".tmp") for name in os.listdir()):
+            signal.raise_signal(signal.SIGTERM)
+        yield sample
+data = {"class": "HDFDataset", "files": ["train.hdf"]}
+train = {"class": "PostprocessingDataset", "dataset": data, "map_seq_stream": stop}
+""")
+    command = [sys.executable, "-m", "returnn_bridge.cli", "convert", "a.hdf"]
+    flags = ["--config", "a.config", "--epoch", "1"]
+    done = subprocess.run([*command, *flags], capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (143, "")
+    assert sorted(os.listdir()) == ["a.config", "train.hdf"]
