@@ -168,7 +168,7 @@ class CastFrames(Frames):
 def fill_tails(padded: Array, lengths: IntArray, fill: Any) -> None:
     """Overwrite what follows each row's length in a ``[rows, width, ...]`` array."""
     width = padded.shape[1]
-    if width > _WIDEST_MASK_TABLE:
+    if width > _WIDEST_MASK_TABLE or padded[:1].nbytes > 16 * SHORT_RUN_BYTES:
         _fill_row_by_row(padded, lengths, fill)
     elif padded.ndim == 2 and width <= 128 and fill == 0 and padded.dtype.kind in "iu":
         padded *= _head_masks(width, padded.dtype).take(lengths, axis=0)  # no branch a value

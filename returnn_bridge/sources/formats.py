@@ -18,7 +18,7 @@ from returnn_bridge.core.errors import DataError
 from returnn_bridge.core.source import Source
 from returnn_bridge.core.types import PathLike
 from returnn_bridge.sources import probes
-from returnn_bridge.sources.paths import Files, absolute, expand, is_remote
+from returnn_bridge.sources.paths import Files, absolute, expand, is_remote, matches, natural_key
 from returnn_bridge.sources.probes import Probe
 
 
@@ -114,7 +114,8 @@ def find_format(
     paths: PathLike | Sequence[PathLike], format: str | None, options: Mapping[str, Any]
 ) -> tuple[Format, Any]:
     """The format, and what its opener takes: the files, or else the paths as they were named."""
-    named = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    given = [paths] if isinstance(paths, str | os.PathLike) else paths
+    named = [found for path in given for found in _whole_folders(path) or [path]]
     chosen = None if format is None else BY_NAME[one_of("format", format, BY_NAME)]
     if chosen is None:
         chosen = next((f for f in FORMATS if any(map(f.takes_folder, named))), None)
@@ -130,6 +131,14 @@ def find_format(
         # An empty file tells nothing; its reader reports it, or skips it on request.
         chosen = _detect(Probe(next(filter(_has_content, files), files[0]), options))
     return chosen, files
+
+
+def _whole_folders(path: PathLike) -> Sequence[PathLike]:
+    """What a glob matches, if those are folders and one of them is a dataset as a whole."""
+    found = sorted(matches(path), key=natural_key)
+    are_folders = all(map(os.path.isdir, found))
+    is_whole = are_folders and any(f.takes_folder(folder) for folder in found for f in FORMATS)
+    return found if is_whole else []
 
 
 def _has_content(file: Path) -> bool:

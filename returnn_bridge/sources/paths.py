@@ -49,14 +49,24 @@ def expand(paths: PathLike | Iterable[PathLike]) -> list[Path]:
             raise DataError("the folder holds no files", file=text)
     elif os.path.exists(text):
         found = [text]
-    elif any(character in text for character in "*?["):
-        matches = glob.glob(text, recursive=True)
-        found = [f for m in matches for f in (_files_below(m) if os.path.isdir(m) else [m])]
+    elif _is_pattern(text):
+        found = [f for m in matches(text) for f in (_files_below(m) if os.path.isdir(m) else [m])]
         if not found:
             raise DataError("no file matches this pattern", file=text)
     else:
         raise DataError("no such file or folder", file=text)
     return [Path(file) for file in sorted({os.path.abspath(f) for f in found}, key=natural_key)]
+
+
+def matches(path: PathLike) -> list[str]:
+    """The files and folders of a local glob; nothing for any other path."""
+    text = os.path.expanduser(os.fspath(path))
+    is_glob = _is_pattern(text) and not is_remote(text) and not os.path.exists(text)
+    return glob.glob(text, recursive=True) if is_glob else []
+
+
+def _is_pattern(text: str) -> bool:
+    return any(character in text for character in "*?[")
 
 
 def _files_below(folder: str) -> list[str]:

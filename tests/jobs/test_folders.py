@@ -45,6 +45,12 @@ def test_folders_of_one_form_are_one_source(tmp_path):
         rb.open_source([SAMPLES / "stream", SAMPLES / "blocks"])
 
 
+def test_a_glob_names_whole_folders(tmp_path):
+    for name in ("job-1", "job-2"):
+        branch(SAMPLES / "stream", tmp_path / name)
+    assert texts(tmp_path / "job-*", "train") == texts(SAMPLES / "stream", "train") * 2
+
+
 def test_the_folders_of_theseus_are_read(tmp_path):
     rows = np.array([[0, 70_000, 5], [1, 2, 3]], "<u4")
     for side in ("pos", "neg"):
