@@ -36,13 +36,21 @@ MODULES = {
 #: The public members of classes that also have members for the library's own use.
 MEMBERS = {
     "Context": "epoch rng seed world_size",
+    "ExtractAudioFeatures": "__init__ get_audio_features get_audio_features_from_raw_bytes "
+    "get_feature_dimension",
     "Field": "__init__ is_sequence",
+    "HDFDataset": "__init__ add_file",
+    "HDFDatasetWriter": "__init__ close dump_from_dataset",
+    "MapDatasetBase": "__init__ get_seq_len get_seq_order get_seq_tag",
     "MapPipe": "",
     "Plan": "batch column counted draw keep lengths num_items tags take take_groups",
     "Ragged": "arrays from_arrays from_lengths from_offsets joined padded",
+    "ReturnnDatasetPerEpochMapDataPipe": "__init__ reset",
     "Rows": "__init__ from_samples samples select",
     "Source": "blocks describe fields fingerprint for_epoch lengths read tags",
     "Stage": "apply length_keys makes_batches per_row takes_batches window_size",
+    "Tensor": "__init__ copy copy_template dim shape sparse vocab",
+    "TensorDict": "__init__ copy_template update",
 }
 #: Of these classes every member without an underscore is public; of the rest, only the constructor.
 WHOLE = {"DataModule", "Dataset", "Loader", "Pipe", "SharedEpoch", "SimpleHDFWriter", "Vocabulary"}

@@ -84,6 +84,8 @@ class Data:
                 position, source = int(source.plan.index[position]), source.plan.source
             elif isinstance(source, WrapperSource):
                 source = source.inner
+            elif file_of := getattr(getattr(source, "store", None), "file_of", None):
+                return str(file_of(position))  # a table; its class would import pyarrow
             else:
                 return source.describe() if source is not None and is_part else self.name
 

@@ -32,6 +32,9 @@ class Oversize(Stage):
     def length_keys(self) -> Sequence[str] | None:
         return limit_keys(self.max_padded, self.max_total, self.max_length)
 
+    def named_keys(self) -> Sequence[str]:
+        return ()  # the stage that follows has the same, and a name that users know
+
     def apply(self, plan: Plan, context: Context) -> Plan:
         too_long = np.zeros(len(plan), bool)
         for name in ("max_padded", "max_total", "max_length"):

@@ -162,6 +162,9 @@ class FileStore(TableStore):
         file = int(np.searchsorted(self.file_offsets, row, side="right")) - 1
         return DataError(cause, file=self.files[file], place=f"row {row - self.file_offsets[file]}")
 
+    def file_of(self, row: int) -> Path:
+        return self.files[int(np.searchsorted(self.file_offsets, row, side="right")) - 1]
+
     def fingerprint(self) -> str:
         return self._digest
 

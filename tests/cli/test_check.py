@@ -87,6 +87,12 @@ def test_nulls_and_nested_numbers():
     ]
 
 
+def test_a_problem_names_its_own_table_file():
+    for name, values in (("a", [1.0, 2.0]), ("b", [3.0, float("nan")])):
+        pq.write_table(pa.table({"x": values}), f"{name}.parquet")
+    assert problems("*.parquet", by="source") == [("not_finite", str(Path("b.parquet").absolute()))]
+
+
 def test_a_damaged_row_group_spoils_only_its_rows():
     table = pa.table({"seq_tag": [f"t{n}" for n in range(3000)], "x": np.arange(3000.0)})
     pq.write_table(table, "a.parquet", row_group_size=1000, write_page_checksum=True)
