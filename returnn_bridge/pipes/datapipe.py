@@ -45,6 +45,8 @@ class Pipe(  # type: ignore[misc]  # our stages replace torch's of the same name
         self._announced = False
         self._announced_ranks: tuple[int, int] | None = None
         self._running: int | None = None
+        # Not a method, or torch would take every pipe for a shuffler.
+        self.set_shuffle = _refuse_loader_shuffle
 
     def _with_chain(self, chain: Chain) -> Pipe:
         checked_pipe("this stage", self)
@@ -151,6 +153,14 @@ class Pipe(  # type: ignore[misc]  # our stages replace torch's of the same name
         return f"pipe({self._chain.origin.describe()}){stages}"
 
     __str__ = __repr__
+
+
+def _refuse_loader_shuffle(shuffle: bool) -> None:
+    """Without a stock Shuffler, ``DataLoader(shuffle=True)`` calls this on a copy it discards."""
+    raise ConfigError(
+        f"shuffle={shuffle} has no effect on a pipe; leave it out of the DataLoader, and "
+        "choose the order with the pipe's .shuffle() or .order()"
+    )
 
 
 def is_own_pipe(x: Any) -> bool:

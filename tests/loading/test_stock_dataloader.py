@@ -3,7 +3,7 @@ import multiprocessing
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
-from torch.utils.data.datapipes.iter import IterableWrapper, Mapper, ShardingFilter
+from torch.utils.data.datapipes.iter import IterableWrapper, Mapper, ShardingFilter, Shuffler
 
 import returnn_bridge as rb
 from tests.helpers import TIERS, all_tags, in_tier, same, samples
@@ -99,3 +99,14 @@ class Hiding(IterableDataset):
 def test_a_pipe_that_cannot_learn_of_new_passes_warns():
     loader = stock(Hiding(rb.pipe(samples([1] * 20)).shuffle()), num_workers=2)
     assert all_tags(loader) == orders(1)[0]
+
+
+@pytest.mark.filterwarnings("ignore:`shuffle=True` was set")
+def test_the_shuffle_option_is_refused_where_it_has_no_effect():
+    pipe = rb.pipe(samples([1] * 20))
+    for built in (pipe, pipe.shuffle().batch(4).collate()):
+        with pytest.raises(rb.ConfigError, match="shuffle=True has no effect"):
+            stock(built, shuffle=True)
+    assert all_tags(stock(pipe, shuffle=False)) == all_tags(pipe)
+    shuffled = all_tags(stock(Shuffler(pipe), shuffle=True))
+    assert shuffled != all_tags(pipe) and sorted(shuffled) == sorted(all_tags(pipe))
