@@ -125,9 +125,10 @@ class Collate(BaseStage):
         if dtype.kind == "b" and not isinstance(self.pad, dict):
             fill = 0  # one pad value for all keys is meant for the tokens, not for their masks
         if not _holds(dtype, fill):
+            wider = "float64" if dtype.kind == "f" else "int64"
             raise ConfigError(
                 f"collate: {path!r} is {dtype}, which cannot hold the pad value {fill!r}; "
-                f"convert it too, for example with dtype={{{path!r}: 'int64'}}"
+                f"convert it too, for example with dtype={{{path!r}: {wider!r}}}"
             )
         if fill == 0 or dtype == column.dtype:
             return _cast(column.padded(fill, width, left=left), dtype, path, tags)
@@ -210,8 +211,10 @@ def _setting(setting: Any, path: str, default: Any) -> Any:
 
 
 def _holds(dtype: np.dtype[Any], fill: Any) -> bool:
-    if fill == 0 or dtype.kind not in "biu":
+    if fill == 0 or dtype.kind not in "biuf":
         return True
+    if dtype.kind == "f":
+        return not float(np.finfo(dtype).max) < abs(float(fill)) < np.inf
     least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return bool(least <= fill <= most and fill % 1 == 0)
 

@@ -54,6 +54,15 @@ def test_pad_value_and_dtype_by_key():
         collated(data, pad={"y": -100})
 
 
+def test_a_finite_pad_value_never_becomes_infinite():
+    data = [np.ones(n, np.float16) for n in (1, 2)]
+    with pytest.raises(rb.ConfigError, match="float16, which cannot hold the pad value"):
+        collated(data, pad=-1e9)
+    assert collated(data, pad=-1e9, dtype="float32")["data"][0, 1] == -1e9
+    assert collated(data, pad=-np.inf)["data"][0, 1] == -np.inf
+    assert collated(data, pad=np.nan)["data"][0, 1].isnan()
+
+
 def test_unsigned_types_are_widened_and_no_cast_changes_a_value():
     batch = collated([{"a": np.array([65535], np.uint16), "b": np.array([2**32 - 1], np.uint32)}])
     assert (batch["a"].dtype, batch["b"].dtype) == (torch.int32, torch.int64)
