@@ -143,7 +143,21 @@ def read_sheet(
         if count > 1:
             cause = f"the header has the name {name!r} {count} times"
             raise DataError(cause, file=path, place=f"line {header_line}")
+    if not expected:
+        _warn_if_header_is_data(header[:width], path, header_line)
     return Sheet(path, delimiter, names, list(columns), lines)
+
+
+def _warn_if_header_is_data(header: Sequence[str], path: Path, line: int) -> None:
+    numbers = [name for name in map(str.strip, header) if re.fullmatch(_REAL, name)]
+    counted = [str(at) for at in range(len(numbers))]
+    # pandas numbers the columns that have no name; a lone 0 beside text is more likely a label.
+    if numbers and (numbers != counted or len(numbers) == 1 < sum(map(bool, header))):
+        log.warning(
+            "%s: line %d is taken as the header, though %r is a number; if that line is a "
+            "sample, add a header above it, and otherwise pass columns=",
+            *(path, line, numbers[0]),
+        )
 
 
 def _find_header(probes: Mapping[str, list[Row]], expected: Collection[str]) -> tuple[str, int]:

@@ -185,3 +185,19 @@ def test_json_lines_are_not_held_in_memory(tmp_path):
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert held < 3 << 20 and len(source[1499]["text"]) == 10_000
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "warns"),
+    [
+        ("1.5,2\n3.5,4\n", {}, True),
+        ("a good film,0\na bad one,1\n", {}, True),
+        ("0,1\n3,4\n", {}, False),
+        (",0\n0,4\n", {}, False),
+        ("name,2020\na,4\n", {"columns": ["2020"]}, False),
+        (COMMAS, {}, False),
+    ],
+)
+def test_a_header_that_may_be_a_sample_is_reported(tmp_path, caplog, content, options, warns):
+    rb.open_source(saved(tmp_path, "a.csv", content), **options)
+    assert ("line 1 is taken as the header" in caplog.text) == warns
