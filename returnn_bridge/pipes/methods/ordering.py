@@ -76,6 +76,8 @@ class OrderingMethods(Chainable):
         """Keep the rows whose lengths lie within the inclusive limits, and count the others."""
         if min is None and max is None:
             raise ConfigError("filter_length() has no effect without min= or max=")
+        if isinstance(min, int) and isinstance(max, int) and min > max:
+            raise ConfigError(f"min={min} is above max={max}, so no row would be left")
         return self.then(FilterLength(checked_limit("min", min, 0), checked_limit("max", max, 0)))
 
     def chunk(self, size: Limit, step: Limit = None, *, min_size: Limit = None) -> Pipe:
