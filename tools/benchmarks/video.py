@@ -63,15 +63,13 @@ def latents(run: Run) -> None:
             np.frombuffer(row["vae_latent_bytes"], np.float32).reshape(LATENT)
 
     per_row = run.time("peer: four rows, decoding the group of each", group_for_each_row, peer=True)
-    sides = {
-        "limit: read_table on both cores": lambda: pq.read_table(folder),
-        "shuffled batches of 8": lambda: drain(opened(num_workers=2)),
-        "the same with two threads": lambda: drain(opened(num_threads=2)),
-    }
-    limit, seconds, threaded = run.time_in_turns(sides).values()
+    # Not in turns: between them the limit's memory pool would cool, which flatters our side.
+    limit = run.time("limit: read_table on both cores", lambda: pq.read_table(folder))
+    seconds = run.time("shuffled batches of 8", lambda: drain(opened(num_workers=2)))
     run.report("over the peer, by rows a second", per_row / 4 * groups * GROUP_ROWS / seconds)
     run.report("share of the limit", 100 * limit / seconds, "%", at_least=70)
-    run.report("share of the limit, with threads", 100 * limit / threaded, "%", at_least=70)
+    seconds = run.time("the same with two threads", lambda: drain(opened(num_threads=2)))
+    run.report("share of the limit, with threads", 100 * limit / seconds, "%", at_least=70)
 
     # Forked workers inherit the handler, and each logs what it decodes.
     loader, log = opened(num_workers=2), logging.getLogger("returnn_bridge")
