@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,6 +33,14 @@ log = logging.getLogger("returnn_bridge")
 RATE = "sample_rate"
 _SEED_SALT = hashing.derive("audio")
 _LONGEST_BAD_CLIP_SECONDS = 3600
+# Features take a fifth less time when several clips follow each other without a decoder between.
+_SAMPLES_IN_A_ROW = 1 << 21
+
+
+class _Clip(NamedTuple):
+    row: int
+    tag: str
+    seed: int
 
 
 class AudioSource(WrapperSource):
@@ -57,13 +68,13 @@ class AudioSource(WrapperSource):
         if len(others) == len(keys):
             return rows
         draws = hashing.combine(index if seeds is None else seeds, _SEED_SALT)
-        clips = list(zip(index.tolist(), rows.tags.tolist(), draws.tolist(), strict=True))
+        clips = list(map(_Clip, index.tolist(), rows.tags.tolist(), draws.tolist()))
         # A clip without a header must raise before a batch is sized by its listed duration.
         is_measured = self._headers is not None and self._headers[index, 0].all()
         lengths = self.lengths(DATA) if is_measured else None
         data: Column
         if lengths is None or DATA not in keys:
-            decoded = [self._clip(*clip) for clip in clips]
+            decoded = list(self._read_clips(clips))
             data, rates = self._column([a for a, _ in decoded]), np.array([r for _, r in decoded])
         else:
             frames = _PendingClips(self, clips, lengths[index])
@@ -80,24 +91,44 @@ class AudioSource(WrapperSource):
         frames = ChainedFrames([ArrayFrames(array) for array in arrays])
         return Ragged(frames, frames.offsets[:-1], lengths)
 
-    def _clip(self, row: int, tag: str, seed: int, space: Array | None = None) -> tuple[Array, int]:
+    def _read_clips(
+        self, clips: Sequence[_Clip], spaces: Sequence[Array | None] | None = None
+    ) -> Iterator[tuple[Array, int]]:
+        """Each clip's frames and rate. Its samples go into its space, if they fit that."""
+        waiting: deque[tuple[_Clip, Array, int]] = deque()
+        samples = 0
+        for number, clip in enumerate(clips):
+            with self._naming(clip):
+                audio, rate = self._waveform(clip.row, spaces[number] if spaces else None)
+            waiting.append((clip, audio, rate))
+            samples += audio.size
+            if samples >= _SAMPLES_IN_A_ROW or number == len(clips) - 1:
+                samples = 0
+                while waiting:
+                    yield self._finished(*waiting.popleft())
+
+    def _waveform(self, row: int, space: Array | None) -> tuple[Array, int]:
+        audio, rate = decode(self.clips.encoded(row), self.clips.span(row), space)
+        self._check_length(row, len(audio), rate)
+        new_rate = self.options.sample_rate or rate
+        return resample(self._channels_of(audio), rate, new_rate), new_rate
+
+    def _finished(self, clip: _Clip, audio: Array, rate: int) -> tuple[Array, int]:
+        if features := self.options.features:
+            is_random = features.is_random
+            random = np.random.RandomState(np.random.PCG64(clip.seed)) if is_random else None
+            with self._naming(clip):
+                audio = features.extract(audio, rate, clip.tag, random)
+        self._note_rate(rate)
+        return audio, rate
+
+    @contextmanager
+    def _naming(self, clip: _Clip) -> Iterator[None]:
         try:
-            audio, rate = decode(self.clips.encoded(row), self.clips.span(row), space)
-            self._check_length(row, len(audio), rate)
-            audio, new_rate = self._channels_of(audio), self.options.sample_rate or rate
-            audio = resample(audio, rate, new_rate)
-            features = self.options.features
-            if features:
-                random = (
-                    np.random.RandomState(np.random.PCG64(seed)) if features.is_random else None
-                )
-                audio = features.extract(audio, new_rate, tag, random)
+            yield
         except DataError as error:
-            raise DataError(
-                error.cause, file=self.clips.file_of(row), place=sequence(tag)
-            ) from error
-        self._note_rate(new_rate)
-        return audio, new_rate
+            file = self.clips.file_of(clip.row)
+            raise DataError(error.cause, file=file, place=sequence(clip.tag)) from error
 
     def _check_length(self, row: int, frames: int, rate: int) -> None:
         listed = self.clips.durations[row]
@@ -237,7 +268,7 @@ class AudioSource(WrapperSource):
 class _PendingClips(Frames):
     """Clips of known lengths, each decoded as it is copied, so that only the batch takes memory."""
 
-    def __init__(self, source: AudioSource, clips: list[tuple[int, str, int]], lengths: IntArray):
+    def __init__(self, source: AudioSource, clips: list[_Clip], lengths: IntArray):
         self.source = source
         self.clips = clips
         self.offsets = offsets_of(lengths)
@@ -248,12 +279,13 @@ class _PendingClips(Frames):
         return int(self.offsets[-1])
 
     def copy_runs(self, starts: IntArray, lengths: IntArray, out: Array, places: IntArray) -> None:
-        for clip, runs in group_by(np.searchsorted(self.offsets[1:-1], starts, side="right")):
-            space = None
+        groups = list(group_by(np.searchsorted(self.offsets[1:-1], starts, side="right")))
+        fits, spaces = out.dtype == self.dtype and out.flags.c_contiguous, []
+        for clip, runs in groups:
             whole = lengths[runs].tolist() == [self.offsets[clip + 1] - self.offsets[clip]]
-            if whole and out.dtype == self.dtype and out.flags.c_contiguous:
-                space = out[places[runs[0]] :][: lengths[runs[0]]]
-            frames, _ = self.source._clip(*self.clips[clip], space)
+            spaces.append(out[places[runs[0]] :][: lengths[runs[0]]] if whole and fits else None)
+        read = self.source._read_clips([self.clips[clip] for clip, _ in groups], spaces)
+        for (clip, runs), space, (frames, _) in zip(groups, spaces, read, strict=True):
             # Samples that were only changed in place are where they belong already.
             if space is None or not np.may_share_memory(frames, space):
                 own = starts[runs] - self.offsets[clip]

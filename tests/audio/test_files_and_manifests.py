@@ -356,3 +356,15 @@ def test_real_files_of_mixed_formats(real_data):
     waves = [soundfile.read(real_data / "speech" / tag, always_2d=True)[0] for tag in source.tags()]
     assert len(waves) == 8
     assert_waves(source, [wave[:, :1].astype(np.float32) for wave in waves])
+
+
+@pytest.mark.parametrize("stages", [lambda p: p, lambda p: p.filter(bool)])
+def test_a_batch_of_long_clips_equals_the_clips_alone(tmp_path, stages):
+    rng = np.random.default_rng(0)
+    for number, seconds in enumerate([70, 3, 65, 140, 2]):
+        soundfile.write(tmp_path / f"{number}.wav", rng.uniform(-1, 1, seconds * 16000), 16000)
+    pipe = stages(rb.pipe(tmp_path, features="log_mel_filterbank"))
+    (batch,) = pipe.batch(5).collate()
+    source = rb.open_source(tmp_path, features="log_mel_filterbank")
+    for row, length in enumerate(batch["data:seq_len"]):
+        np.testing.assert_array_equal(batch["data"][row, :length], source[row]["data"])
