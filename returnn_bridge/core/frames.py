@@ -140,26 +140,36 @@ class ChainedFrames(Frames):
         ]
 
 
-class CastFrames(Frames):
-    """Another store's frames, converted as they are copied."""
+class WrapperFrames(Frames):
+    """Another store's frames, which :meth:`joined` checks or changes on their way out."""
 
-    def __init__(self, stored: Frames, dtype: np.dtype[Any]):
-        self.stored = stored
-        self.dtype = dtype
-        self.frame_shape = stored.frame_shape
+    def __init__(self, inner: Frames):
+        self.inner = inner
+        self.dtype, self.frame_shape = inner.dtype, inner.frame_shape
 
     def __len__(self) -> int:
-        return len(self.stored)
+        return len(self.inner)
 
     def copy_runs(self, starts: IntArray, lengths: IntArray, out: Array, places: IntArray) -> None:
         values = ArrayFrames(self.joined(starts, lengths))
         values.copy_runs(offsets_of(lengths)[:-1], lengths, out, places)
 
+    @abstractmethod
+    def joined(self, starts: IntArray, lengths: IntArray) -> Array: ...
+
+
+class CastFrames(WrapperFrames):
+    """Converts the frames as they are copied."""
+
+    def __init__(self, inner: Frames, dtype: np.dtype[Any]):
+        super().__init__(inner)
+        self.dtype = dtype
+
     def joined(self, starts: IntArray, lengths: IntArray) -> Array:
-        return self.stored.joined(starts, lengths).astype(self.dtype)
+        return self.inner.joined(starts, lengths).astype(self.dtype)
 
     def padded(self, starts: IntArray, lengths: IntArray, width: int, fill: Any) -> Array:
-        out = self.stored.padded(starts, lengths, width, 0).astype(self.dtype)
+        out = self.inner.padded(starts, lengths, width, 0).astype(self.dtype)
         if fill != 0:  # which the stored type may not hold
             fill_tails(out, lengths, fill)
         return out

@@ -135,10 +135,13 @@ def find_format(
 
 def _whole_folders(path: PathLike) -> Sequence[PathLike]:
     """What a glob matches, if those are folders and one of them is a dataset as a whole."""
-    found = sorted(matches(path), key=natural_key)
-    are_folders = all(map(os.path.isdir, found))
-    is_whole = are_folders and any(f.takes_folder(folder) for folder in found for f in FORMATS)
-    return found if is_whole else []
+    folders = []
+    for match in matches(path):
+        if not os.path.isdir(match):  # the usual glob of files is not walked twice
+            return []
+        folders.append(match)
+    is_whole = any(entry.takes_folder(folder) for folder in folders for entry in FORMATS)
+    return sorted(folders, key=natural_key) if is_whole else []
 
 
 def _has_content(file: Path) -> bool:

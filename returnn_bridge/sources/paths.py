@@ -58,11 +58,11 @@ def expand(paths: PathLike | Iterable[PathLike]) -> list[Path]:
     return [Path(file) for file in sorted({os.path.abspath(f) for f in found}, key=natural_key)]
 
 
-def matches(path: PathLike) -> list[str]:
+def matches(path: PathLike) -> Iterable[str]:
     """The files and folders of a local glob; nothing for any other path."""
     text = os.path.expanduser(os.fspath(path))
     is_glob = _is_pattern(text) and not is_remote(text) and not os.path.exists(text)
-    return glob.glob(text, recursive=True) if is_glob else []
+    return glob.iglob(text, recursive=True) if is_glob else []
 
 
 def _is_pattern(text: str) -> bool:

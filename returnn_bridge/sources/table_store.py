@@ -159,11 +159,14 @@ class FileStore(TableStore):
         return files_key(self.files)
 
     def error(self, row: int, cause: str) -> DataError:
-        file = int(np.searchsorted(self.file_offsets, row, side="right")) - 1
+        file = self._file_number(row)
         return DataError(cause, file=self.files[file], place=f"row {row - self.file_offsets[file]}")
 
     def file_of(self, row: int) -> Path:
-        return self.files[int(np.searchsorted(self.file_offsets, row, side="right")) - 1]
+        return self.files[self._file_number(row)]
+
+    def _file_number(self, row: int) -> int:
+        return int(np.searchsorted(self.file_offsets, row, side="right")) - 1
 
     def fingerprint(self) -> str:
         return self._digest

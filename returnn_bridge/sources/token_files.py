@@ -19,7 +19,7 @@ from returnn_bridge.sources.paths import absolute, expand, is_remote
 from returnn_bridge.sources.probes import TOKEN_FOLDER_MARK
 from returnn_bridge.sources.remote_file import DEFAULT_RETRIES, MissingFile, Remote, RemoteFile
 from returnn_bridge.sources.stored_file import StoredFile
-from returnn_bridge.sources.token_record import ENDS, MASK
+from returnn_bridge.sources.token_record import ENDS, MASK, SIDES, SPLITS
 from returnn_bridge.sources.token_sidecars import SIDECAR_SUFFIX, sidecar_path
 from returnn_bridge.sources.token_sources import TAIL_POLICIES, TokenDocuments
 from returnn_bridge.sources.token_stores import TokenFile, TokenStore, flat_frames, token_dtype
@@ -29,7 +29,7 @@ Metadata = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 # Any bytes can be read as tokens, so a pattern must not take what usually lies beside them.
 _NO_TOKENS = (SIDECAR_SUFFIX, MASK, ENDS, ".csv", ".json", ".jsonl", ".md", ".txt", ".yaml")
-_JOB_FILES = {f"{split}{side}.bin" for split in ("train", "val") for side in ("", ".pos", ".neg")}
+_JOB_FILES = {f"{split}{side}.bin" for split in SPLITS for own in SIDES.values() for side in own}
 
 
 def open_tokens(

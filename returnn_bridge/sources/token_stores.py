@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from returnn_bridge.core.arrays import expand_runs, numbered_tags, offsets_of
+from returnn_bridge.core.arrays import expand_runs, numbered_tags
 from returnn_bridge.core.columns import Column
 from returnn_bridge.core.errors import ConfigError, DataError
 from returnn_bridge.core.fields import Field
 from returnn_bridge.core.fingerprints import digest, file_digest
-from returnn_bridge.core.frames import ArrayFrames, ChainedFrames, Frames
+from returnn_bridge.core.frames import ChainedFrames, Frames, WrapperFrames
 from returnn_bridge.core.ragged import Ragged
 from returnn_bridge.core.rows import Rows
 from returnn_bridge.core.types import DATA, Array, IntArray
@@ -115,22 +115,15 @@ class TokenStore:
         return f"U{len(str(self.offsets[-1]))}"
 
 
-class _WithinVocabulary(Frames):
+class _WithinVocabulary(WrapperFrames):
     """Checks the ids that are copied, which is how a wrong width shows."""
 
     def __init__(self, ids: Frames, size: int, paths: Sequence[str], offsets: IntArray):
-        self.ids, self.size, self.paths, self.offsets = ids, size, paths, offsets
-        self.dtype, self.frame_shape = ids.dtype, ()
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    def copy_runs(self, starts: IntArray, lengths: IntArray, out: Array, places: IntArray) -> None:
-        copied = ArrayFrames(self.joined(starts, lengths))
-        copied.copy_runs(offsets_of(lengths)[:-1], lengths, out, places)
+        super().__init__(ids)
+        self.size, self.paths, self.offsets = size, paths, offsets
 
     def joined(self, starts: IntArray, lengths: IntArray) -> Array:
-        ids = self.ids.joined(starts, lengths)
+        ids = self.inner.joined(starts, lengths)
         if not self._within(ids):
             at = np.argmax((ids >= self.size) | (ids < 0))
             position = expand_runs(starts, lengths)[at]
@@ -143,7 +136,7 @@ class _WithinVocabulary(Frames):
         return ids
 
     def padded(self, starts: IntArray, lengths: IntArray, width: int, fill: Any) -> Array:
-        out = self.ids.padded(starts, lengths, width, fill)
+        out = self.inner.padded(starts, lengths, width, fill)
         if not self._within(out):
             self.joined(starts, lengths)  # raises unless it was only the fill
         return out

@@ -35,9 +35,9 @@ class Framing:
 
     def frames(self, audio: Array) -> Array:
         """A read-only ``[frames, size]`` view of the audio, padded with zeros if centred."""
+        shape = (int(self.count(np.asarray(len(audio)))), self.size)
         margin = np.zeros(self.size // 2 if self.center else 0, audio.dtype)
         audio = np.concatenate([margin, audio, margin])
-        shape = (max(1 + (len(audio) - self.size) // self.hop, 0), self.size)
         strides = (self.hop * audio.itemsize, audio.itemsize)
         return np.ndarray(shape, audio.dtype, audio.data.toreadonly(), strides=strides)
 
